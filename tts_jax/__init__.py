@@ -1,0 +1,9 @@
+"""Lossless speculative decoding in JAX, with a drafter that learns as it goes.
+
+The public names are listed in `__init__.pyi`. They load on first use, so that the command line
+starts without importing JAX.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,49 @@
+from . import verify
+from .adapt.learner import Adapter, Learner, clipped_adam
+from .adapt.parameters import FullWeights, LoRA
+from .api import Engine, load
+from .checkpoints.checkpoint import load_model
+from .drafters.base import Weights
+from .drafters.model import ModelDrafter
+from .drafters.ngram import NgramDrafter
+from .engine.decoder import Decoder, decoder
+from .engine.rollout import Rollout, rollout
+from .engine.state import RoundInfo, State, Status, StepInfo
+from .errors import CheckpointError, DeviceMemoryError, Error, InputError, NumericalError
+from .models.language_model import LanguageModel
+from .runtime.answer import Result, Stats
+from .sampling import Sampling
+from .tree import Tree
+
+__all__ = [
+    "Adapter",
+    "CheckpointError",
+    "Decoder",
+    "DeviceMemoryError",
+    "Engine",
+    "Error",
+    "FullWeights",
+    "InputError",
+    "LanguageModel",
+    "Learner",
+    "LoRA",
+    "ModelDrafter",
+    "NgramDrafter",
+    "NumericalError",
+    "Result",
+    "Rollout",
+    "RoundInfo",
+    "Sampling",
+    "State",
+    "Stats",
+    "Status",
+    "StepInfo",
+    "Tree",
+    "Weights",
+    "clipped_adam",
+    "decoder",
+    "load",
+    "load_model",
+    "rollout",
+    "verify",
+]

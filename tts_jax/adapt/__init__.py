@@ -1,0 +1,1 @@
+"""Test-Time Speculation: the drafter learns from each verification pass."""

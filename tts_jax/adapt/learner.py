@@ -1,0 +1,159 @@
+"""One optimiser step on the examples of S rounds."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+from tts_jax.adapt.losses import Loss, Summary, kl
+from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
+from tts_jax.drafters.base import Proposal, Weights
+from tts_jax.errors import InputError
+from tts_jax.models.language_model import Tensors
+from tts_jax.rows import gather_rows, where_rows
+
+Replay = Callable[[Weights, Any], Float[Array, "B S N-1 V"]]
+
+
+class Adapter(NamedTuple):
+    """All that trains. Every array has a leading axis of adapters: 1, or B under scope "request".
+
+    Attributes:
+        parameters: The float32 masters.
+        served: What the drafter reads: the masters now or, if pipelined, one update ago.
+        optimizer: The optax state.
+    """
+
+    parameters: Tensors
+    served: Tensors
+    optimizer: optax.OptState
+
+
+class Examples(NamedTuple):
+    """What one round teaches. `update` takes S of these, stacked on a new leading axis.
+
+    Attributes:
+        record: The drafter's record of its proposal.
+        target: p, the target's distribution at each drafted position.
+        drafted: q°, the drafter's when it drafted; None if the loss has no use for it.
+        importance: w, the weight of each position; 0 where there is nothing to learn.
+    """
+
+    record: Any
+    target: Summary
+    drafted: Summary | None
+    importance: Float[Array, "B N-1"]
+
+
+class UpdateInfo(NamedTuple):
+    """Each row's loss before the step, and whether the step was taken with its examples."""
+
+    loss: Float[Array, " B"]
+    applied: Bool[Array, " B"]
+
+
+def clipped_adam(learning_rate: float) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(learning_rate))
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """Minimises Σ w [loss(p, q) + λ KL(q° ‖ q)] over the drafted positions, with Σ w = 1.
+
+    Attributes:
+        optimizer: Applied to each adapter apart. None serves the starting adapter unchanged.
+        trains: Which weights train.
+        loss: The first term.
+        proximity: λ. It has a gradient only if the weights have moved since drafting.
+        depth_decay: Gives w, in place of the drafter's own.
+        scope: "run" shares one adapter between all rows; "request" gives each row a fresh one.
+        pipelined: Whether an update is first used one period later, so that nothing waits for it.
+    """
+
+    optimizer: optax.GradientTransformation | None = clipped_adam(3e-4)  # noqa: RUF009
+    trains: Parameterisation = dataclasses.field(default_factory=LoRA)
+    loss: Loss = kl
+    proximity: float = 0.0
+    depth_decay: float | None = None
+    scope: Literal["run", "request"] = "run"
+    pipelined: bool = False
+
+    def init(self, weights: Weights, batch: int) -> Adapter:
+        count = batch if self.scope == "request" else 1
+        if count > 1 and isinstance(self.trains, FullWeights):
+            raise InputError(f"full weights under scope 'request' need a batch of 1, not {batch}")
+        tensors = weights.drafter_tensors
+        start = weights.adapter or self.trains.fresh(tensors)
+        parameters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), start)
+        optimizer = jax.vmap(self.optimizer.init)(parameters) if self.optimizer else ()
+        return Adapter(parameters, self.trains.serve(parameters, tensors), optimizer)
+
+    def attach(self, weights: Weights, served: Tensors) -> Weights:
+        return weights._replace(drafter=self.trains.attach(served, weights.drafter_tensors))
+
+    def examples(
+        self,
+        proposal: Proposal,
+        target_logits: Float[Array, "B N V"],
+        live: Bool[Array, " B"],
+        depth_decay: float,
+    ) -> Examples:
+        """Labels every drafted position, rejected or not, with the target's distribution there."""
+        tree, draft_logits = proposal.tree, proposal.logits
+        assert draft_logits is not None, "a trainable drafter returns its logits"
+        labels = gather_rows(target_logits, tree.parents[:, 1:])
+        decay = depth_decay if self.depth_decay is None else self.depth_decay
+        importance = decay ** (tree.depths()[:, 1:] - 1)
+        return Examples(
+            record=proposal.record,
+            target=Summary.of(jnp.where(jnp.isneginf(draft_logits), -jnp.inf, labels)),
+            drafted=Summary.of(draft_logits) if self.proximity else None,
+            importance=jnp.where(tree.valid[:, 1:] & live[:, None], importance, 0),
+        )
+
+    def objective(
+        self, parameters: Tensors, weights: Weights, examples: Examples, replay: Replay
+    ) -> Float[Array, " B"]:
+        """Each row's loss on S rounds of examples, under these parameters."""
+        examples = jax.tree.map(lambda x: x.swapaxes(0, 1), examples)
+        served = self.trains.serve(parameters, weights.drafter_tensors)
+        logits = replay(self.attach(weights, served), examples.record)
+        losses = self.loss(examples.target, logits)
+        if examples.drafted is not None:
+            losses += self.proximity * kl(examples.drafted, logits)
+        total = examples.importance.sum((1, 2))
+        return (examples.importance * losses).sum((1, 2)) / jnp.where(total > 0, total, 1)
+
+    def update(
+        self, adapter: Adapter, weights: Weights, examples: Examples, replay: Replay
+    ) -> tuple[Adapter, UpdateInfo]:
+        """Steps each adapter that has examples, unless its result is not finite."""
+        optimizer = self.optimizer
+        assert optimizer is not None, "a frozen adapter has no update"
+        taught = (examples.importance > 0).any((0, 2))
+        shared = self.scope == "run"
+
+        def mean_loss(parameters: Tensors) -> tuple[Array, Array]:
+            losses = self.objective(parameters, weights, examples, replay)
+            return losses.sum() / (jnp.maximum(taught.sum(), 1) if shared else 1), losses
+
+        @jax.vmap
+        def descend(
+            gradient: Tensors, state: optax.OptState, parameters: Tensors
+        ) -> tuple[Any, Array]:
+            changes, state = optimizer.update(gradient, state, parameters)
+            stepped = (optax.apply_updates(parameters, changes), state)
+            return stepped, jnp.isfinite(optax.tree.sum(stepped))
+
+        gradient, losses = jax.grad(mean_loss, has_aux=True)(adapter.parameters)
+        stepped, finite = descend(gradient, adapter.optimizer, adapter.parameters)
+        applied = finite & (taught.any() if shared else taught)
+        parameters, state = where_rows(applied, stepped, (adapter.parameters, adapter.optimizer))
+
+        published = adapter.parameters if self.pipelined else parameters
+        served = self.trains.serve(published, weights.drafter_tensors)
+        return Adapter(parameters, served, state), UpdateInfo(losses, applied & taught)

@@ -1,0 +1,246 @@
+"""Text in, text out."""
+
+import functools
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+import jax
+import jax.numpy as jnp
+
+from tts_jax import hardware
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.drafters.base import Weights
+from tts_jax.errors import InputError, naming, validated
+from tts_jax.options import DEFAULT_MODEL, EngineOptions, GenerationOptions, SamplingOptions
+from tts_jax.progress import Progress, silent
+from tts_jax.runtime import defaults
+from tts_jax.runtime.answer import Result
+from tts_jax.runtime.assembly import WEIGHTLESS_DRAFTERS, assemble
+from tts_jax.runtime.programs import Programs, enable_persistent_cache
+from tts_jax.runtime.request import Request
+from tts_jax.runtime.run import Run
+from tts_jax.text.prompts import Record
+from tts_jax.text.tokenizer import Prompt, Tokenizer
+
+if TYPE_CHECKING:
+    from tts_jax.checkpoints.adapters import SavedAdapter
+
+
+def load(
+    model: str | Path = DEFAULT_MODEL, *, progress: Progress = silent, **options: Any
+) -> "Engine":
+    """Loads a target and its drafter.
+
+    Args:
+        model: A Hub id, which `@revision` may follow, or a folder.
+        progress: Is told of loading and compiling.
+        **options: The fields of `EngineOptions`, such as `drafter`, `dtype` and `adapt`.
+    """
+    engine = Engine(validated(EngineOptions, {"model": model, **options}), progress)
+    jax.block_until_ready(engine.weights)
+    return engine
+
+
+class Engine:
+    """A target with its drafter. It checks all that it can before it touches their weights.
+
+    Attributes:
+        decoder: The pure functions that this engine runs.
+        tokenizer: The target's.
+    """
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        progress: Progress = silent,
+        opened: Mapping[str, Checkpoint] | None = None,
+    ) -> None:
+        enable_persistent_cache()
+        self.options, self._programs = options, Programs(progress)
+        self._opened = dict(opened or {})
+        self._last_run: Run | None = None
+
+        self._target = self._open(options.model)
+        self.tokenizer = _tokenizer_of(self._target)
+        name = options.drafter
+        if name == "auto":
+            name = defaults.PARTNERS.get(self._target.name.lower(), "ngram")
+        self._drafter = None if name in WEIGHTLESS_DRAFTERS else self._open(name)
+        self.drafter_name = self._drafter.name if self._drafter else name
+        if self._drafter:
+            self.tokenizer.require_same_tokens(_tokenizer_of(self._drafter))
+
+        self.dtype = options.dtype or defaults.dtype_for(self._target.stored_dtype)
+        device = defaults.for_device(self.dtype)
+        self.batch_size = options.batch_size or device.batch_size
+        self._device = device._replace(batch_size=self.batch_size)
+        self._require_memory()
+
+        self._saved = self._open_adapter()
+        self.decoder = assemble(
+            options,
+            self._device,
+            self._target.model,
+            self._drafter.model if self._drafter else name,
+            self._saved.manifest.trains if self._saved else None,
+        )
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        """The arrays that `decoder` takes, loaded on first use."""
+        progress = self._programs.progress
+        drafter = self._drafter.tensors(self.dtype, progress) if self._drafter else None
+        adapter = self._saved.parameters(drafter) if self._saved and drafter else None
+        return Weights(self._target.tensors(self.dtype, progress), drafter, adapter)
+
+    @overload
+    def generate(self, prompts: Prompt, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]: ...
+    def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:
+        """Answers a text or a list of messages; given a list of either, returns a list.
+
+        `options` are the fields of `GenerationOptions`, such as `temperature` and `seed`.
+        """
+        many = isinstance(prompts, list | tuple) and not (
+            prompts and isinstance(prompts[0], Mapping)
+        )
+        records = (
+            [Record(p, origin=f"prompt {i}") for i, p in enumerate(prompts)]
+            if many
+            else [Record(prompts)]
+        )
+        events = self.run(self.prepare(records, validated(GenerationOptions, options)))
+        results = [event for event in events if isinstance(event, Result)]
+        return results if many else results[0]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Yields the pieces of the text that `generate` would return, as they are settled."""
+        events = self.run(self.prepare([Record(prompt)], validated(GenerationOptions, options)))
+        return (event for event in events if isinstance(event, str))
+
+    def prepare(
+        self, records: Sequence[Record], options: GenerationOptions, samples: int = 1
+    ) -> list[Request]:
+        """Checks and tokenises every prompt, and settles its settings. Needs no weights."""
+        shared = {
+            **options.model_dump(),
+            "seed": secrets.randbits(32) if options.seed is None else options.seed,
+        }
+        requests = []
+        for place, record in enumerate(records):
+            with naming(record.origin):
+                own = validated(GenerationOptions, {**shared, **record.options})
+                request = self._request(record, place, own)
+            requests += [request._replace(sample=sample) for sample in range(samples)]
+        return requests
+
+    def run(self, requests: Sequence[Request]) -> Iterator[str | Result]:
+        """Yields each request's text, piece by piece, and then its result, in order."""
+        self._last_run = Run(
+            self.decoder,
+            self.weights,
+            self.tokenizer.backend,
+            self._programs,
+            self._device,
+            requests,
+        )
+        return iter(self._last_run)
+
+    def replace(self, **options: Any) -> "Engine":
+        """An engine with some options of `load` changed, which shares the weights already loaded."""
+        changed = validated(EngineOptions, {**self.options.model_dump(), **options})
+        return Engine(changed, self._programs.progress, self._opened)
+
+    def save_adapter(self, folder: str | Path) -> None:
+        """Writes what the drafter learned during the latest call to a new folder."""
+        from tts_jax.checkpoints import adapters  # Orbax takes a second to import.
+
+        learner, adapter = self.decoder.learner, self._last_run and self._last_run.adapter
+        if not (learner and learner.scope == "run" and adapter and self._drafter):
+            raise InputError(
+                "there is no adapter to save; generate with adapt 'on' and scope 'run' first"
+            )
+        parameters = {name: masters[0] for name, masters in adapter.parameters.items()}
+        manifest = adapters.Manifest.describe(learner.trains, self._target, self._drafter)
+        adapters.save(Path(folder).expanduser(), parameters, manifest)
+
+    def _open(self, name: str) -> Checkpoint:
+        if name not in self._opened:
+            self._opened[name] = Checkpoint(name)
+        return self._opened[name]
+
+    def _open_adapter(self) -> "SavedAdapter | None":
+        if not (self.options.adapter and self._drafter):
+            return None
+        from tts_jax.checkpoints.adapters import SavedAdapter
+
+        return SavedAdapter.open(self.options.adapter.expanduser(), self._target, self._drafter)
+
+    def _require_memory(self) -> None:
+        pair = filter(None, (self._target, self._drafter))
+        width = jnp.dtype(self.dtype).itemsize
+        needs = {
+            f"{each.name} in {self.dtype}": each.model.parameter_count * width for each in pair
+        }
+        hardware.require_memory(needs, "choose a smaller model, dtype or drafter")
+
+    def _request(self, record: Record, place: int, options: GenerationOptions) -> Request:
+        target, context = self._target, self._target.model.config.context_length
+        tokens = self.tokenizer.encode(record.prompt, options, context)
+        if max(tokens) >= target.model.config.vocab_size:
+            raise InputError(
+                f"the prompt has token {max(tokens)}, for which {target.name} has no embedding"
+            )
+        sampling = {
+            **defaults.SAMPLING,
+            **target.sampling.model_dump(exclude_none=True),
+            **options.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True),
+        }
+        max_tokens = min(options.max_tokens, context - len(tokens))
+        end_tokens = (
+            [] if options.ignore_eos else sorted(target.end_tokens | self.tokenizer.end_tokens)
+        )
+        settings = {
+            **sampling,
+            "max_tokens": max_tokens,
+            **options.model_dump(mode="json", include={"stop", "ignore_eos", "system", "thinking"}),
+            "raw": options.raw or not self.tokenizer.has_template,
+            **self._description,
+        }
+        assert options.seed is not None
+        return Request(
+            record,
+            place,
+            0,
+            tokens,
+            options.seed,
+            sampling,
+            max_tokens,
+            end_tokens,
+            options.stop,
+            options.logprobs,
+            settings,
+        )
+
+    @functools.cached_property
+    def _description(self) -> dict[str, Any]:
+        decoder = self.decoder
+        return {
+            "model": self._target.name,
+            "model_commit": self._target.source.commit,
+            "drafter": self.drafter_name,
+            "drafter_commit": self._drafter.source.commit if self._drafter else None,
+            "dtype": self.dtype,
+            "verify": self.options.verify,
+            "drafts": decoder.drafts,
+            "draft_length": decoder.draft_length,
+            "stride": decoder.stride,
+            "adapt": decoder.adapts,
+        }
+
+
+def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    return Tokenizer(checkpoint.name, checkpoint.source.path("tokenizer.json"))

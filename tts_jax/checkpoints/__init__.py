@@ -1,0 +1,1 @@
+"""Models in from the Hub or a folder; adapters in and out with Orbax."""

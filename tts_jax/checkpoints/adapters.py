@@ -1,0 +1,110 @@
+"""Saves and restores what a drafter has learned."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import orbax.checkpoint as ocp
+import pydantic
+
+from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.errors import CheckpointError, naming, validated
+from tts_jax.models.language_model import Tensors
+
+FORMAT_VERSION = 1
+
+
+class Manifest(pydantic.BaseModel, frozen=True):
+    """What an adapter is and which models it was made for. `lora` is None for full weights."""
+
+    format_version: int
+    lora: LoRA | None
+    drafter: str
+    drafter_fingerprint: str
+    target: str
+    target_shape: dict[str, int]
+
+    @classmethod
+    def describe(cls, trains: Parameterisation, target: Checkpoint, drafter: Checkpoint) -> Self:
+        return cls(
+            format_version=FORMAT_VERSION,
+            lora=trains if isinstance(trains, LoRA) else None,
+            drafter=drafter.name,
+            drafter_fingerprint=drafter.files.fingerprint(),
+            target=target.name,
+            target_shape=_shape_of(target),
+        )
+
+    @property
+    def trains(self) -> Parameterisation:
+        return self.lora or FullWeights()
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedAdapter:
+    """An adapter on disk whose manifest suits the models in use."""
+
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path, target: Checkpoint, drafter: Checkpoint) -> Self:
+        with naming(f"the adapter {folder}"):
+            manifest = _read_manifest(folder)
+            if manifest.target_shape != _shape_of(target):
+                raise CheckpointError(
+                    f"it was made for {manifest.target} ({manifest.target_shape}), "
+                    f"not for {target.name} ({_shape_of(target)})"
+                )
+            if manifest.drafter_fingerprint != drafter.files.fingerprint():
+                raise CheckpointError(
+                    f"it was made for the drafter {manifest.drafter}, and {drafter.name} has other weights"
+                )
+        return cls(folder, manifest)
+
+    def parameters(self, drafter_tensors: Tensors) -> Tensors:
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        expected = jax.eval_shape(self.manifest.trains.fresh, drafter_tensors)
+        expected = jax.tree.map(lambda shape: shape.update(sharding=here), expected)
+        try:
+            with ocp.StandardCheckpointer() as checkpointer:
+                return checkpointer.restore(self.folder.resolve(), expected)
+        except Exception as error:  # TensorStore's failures have no common type.
+            raise CheckpointError(
+                f"the adapter {self.folder} is damaged: {error!s:.200}"
+            ) from error
+
+
+def save(folder: Path, parameters: Tensors, manifest: Manifest) -> None:
+    """Writes a new folder, which appears whole or not at all."""
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(
+                folder.resolve(), parameters, custom_metadata=manifest.model_dump(mode="json")
+            )
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot save the adapter to {folder}: {error}") from error
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    if not folder.is_dir():
+        raise CheckpointError("there is no such folder")
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            stored: dict[str, Any] = checkpointer.metadata(folder.resolve()).custom_metadata or {}
+    except (OSError, ValueError, KeyError) as error:
+        raise CheckpointError(f"it is damaged, or was not saved by tts-jax ({error})") from error
+    if "format_version" not in stored:
+        raise CheckpointError("it was not saved by tts-jax")
+    if stored["format_version"] != FORMAT_VERSION:
+        raise CheckpointError(
+            f"it has format {stored['format_version']}, and this release reads {FORMAT_VERSION}; upgrade tts-jax"
+        )
+    return validated(Manifest, stored, CheckpointError)
+
+
+def _shape_of(checkpoint: Checkpoint) -> dict[str, int]:
+    sizes = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"}
+    return checkpoint.model.config.model_dump(include=sizes)

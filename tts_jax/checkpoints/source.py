@@ -1,0 +1,102 @@
+"""Where a checkpoint's files are: a folder, or one commit of a repository on the Hub."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from tts_jax.errors import CheckpointError
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`commit` is None for a local folder."""
+
+    name: str
+    folder: Path
+    commit: str | None
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        """Resolves a folder, or a Hub id with an optional `@revision`. Fetches no weights."""
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(name, path, None)
+        if path.exists() or name.startswith((".", "/", "~")):
+            raise CheckpointError(f"{name} is not a folder; give the one that holds config.json")
+        repository, _, revision = name.partition("@")
+        folder = _download(repository, revision or None, _SMALL_FILES)
+        return cls(repository, folder, folder.name)
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Downloads whichever of `files` the repository has and the local cache lacks."""
+        if self.commit and not all((self.folder / file).exists() for file in files):
+            _download(self.name, self.commit, files)
+
+    def path(self, file: str) -> Path:
+        if not (self.folder / file).is_file():
+            raise CheckpointError(f"{self.name} has no {file}")
+        return self.folder / file
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        try:
+            contents = json.loads(self.path(file).read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read {file} of {self.name}: {error}") from None
+        if not isinstance(contents, dict):
+            raise CheckpointError(f"{file} of {self.name} is not a JSON object")
+        return contents
+
+
+def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=[*files]
+            )
+        )
+    except (OSError, hub_errors.HFValidationError) as error:
+        raise CheckpointError(_explain(error, repository, revision)) from error
+
+
+def _explain(error: Exception, repository: str, revision: str | None) -> str:
+    # The client reports a refusal as a miss in its cache, with the refusal as the cause.
+    cause = error.__cause__ if isinstance(error.__cause__, hub_errors.HfHubHTTPError) else error
+    match cause:
+        case hub_errors.GatedRepoError():
+            return (
+                f"{repository} is gated; ask for access at https://huggingface.co/{repository}, "
+                "then run `hf auth login` or set HF_TOKEN"
+            )
+        case hub_errors.RevisionNotFoundError():
+            return f"{repository} has no revision {revision!r}"
+        case hub_errors.HFValidationError():
+            return f"{repository!r} is neither a folder nor a Hub id such as Qwen/Qwen3-8B"
+        case hub_errors.HfHubHTTPError() if cause.response.status_code in (401, 403, 404):
+            return (
+                f"the model {repository} was not found as a folder or on the Hub; check the "
+                "spelling, or run `hf auth login` if it is private"
+            )
+        case hub_errors.LocalEntryNotFoundError():
+            return (
+                f"cannot reach the Hub, and {repository} is not in the local cache; "
+                "check the network and HF_HUB_OFFLINE, or give a folder"
+            )
+    return f"cannot download {repository}: {error}"

@@ -1,0 +1,1 @@
+"""The decoding loop, as pure functions of weights and state."""

@@ -1,0 +1,269 @@
+"""A target, a drafter, a rule and a learner, composed into `init` and `step`."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int, Key, PRNGKeyArray
+
+from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo
+from tts_jax.drafters.base import Drafter, Observation, Order, Proposal, TrainableDrafter, Weights
+from tts_jax.drafters.none import NoDrafter
+from tts_jax.engine.acceptance import accept
+from tts_jax.engine.draw import draw
+from tts_jax.engine.state import RoundInfo, State, Status, StepInfo
+from tts_jax.errors import InputError
+from tts_jax.models.block import Block
+from tts_jax.models.language_model import LanguageModel
+from tts_jax.rows import gather_rows, where_rows
+from tts_jax.sampling import Sampling
+from tts_jax.transcript import Transcript
+from tts_jax.verify import RULES, Rule
+
+_PREFILL_CHUNK = 256
+_DEFAULT_ROOM = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """Speculative decoding as pure functions. No method donates or changes its arguments."""
+
+    target: LanguageModel
+    drafter: Drafter
+    rule: Rule
+    learner: Learner | None
+    drafts: int
+    draft_length: int
+    stride: int
+
+    @property
+    def adapts(self) -> bool:
+        return self.learner is not None and self.learner.optimizer is not None
+
+    def init(
+        self,
+        weights: Weights,
+        key: PRNGKeyArray,
+        tokens: Int[ArrayLike, "B P"],
+        lengths: Int[ArrayLike, " B"],
+        sampling: Sampling,
+        *,
+        capacity: int | None = None,
+        adapter: Adapter | None = None,
+    ) -> State:
+        """Reads the prompts.
+
+        Args:
+            weights: The target's and the drafter's.
+            key: One key, or one for each row.
+            tokens: The prompts, padded on the right with anything.
+            lengths: Their lengths. A row of length 0 stays idle.
+            sampling: Settings for all rows, or for each.
+            capacity: Room for a prompt and its output; P + 1024 unless given.
+            adapter: The adapter of an earlier state, to go on training it.
+        """
+        tokens, lengths = jnp.asarray(tokens, jnp.int32), jnp.asarray(lengths, jnp.int32)
+        batch, width = tokens.shape
+        keys = _row_keys(key, batch)
+        state = self.empty(weights, keys, sampling, capacity or width + _DEFAULT_ROOM, adapter)
+
+        def read_chunk(state: State, start: Array) -> tuple[State, None]:
+            piece = jnp.take(tokens, start + jnp.arange(chunk), axis=1, mode="clip")
+            return self.extend(weights, state, piece, jnp.clip(lengths - start, 0, chunk)), None
+
+        chunk = min(width, _PREFILL_CHUNK)
+        return jax.lax.scan(read_chunk, state, jnp.arange(0, width, chunk))[0]
+
+    def step(self, weights: Weights, state: State) -> tuple[State, StepInfo]:
+        """Runs one period: S rounds of drafting and verifying, then one update."""
+
+        def one_round(state: State, _: None) -> tuple[State, tuple[RoundInfo, Examples | None]]:
+            state, info, examples = self.verify(weights, *self.draft(weights, state))
+            return state, (info, examples)
+
+        state, (rounds, examples) = jax.lax.scan(one_round, state, length=self.stride)
+        if examples is None:
+            return state, StepInfo(rounds, None)
+        state, update = self.update(weights, state, examples)
+        return state, StepInfo(rounds, update)
+
+    @jax.named_scope("draft")
+    def draft(self, weights: Weights, state: State) -> tuple[State, Proposal]:
+        """Asks the drafter for a tree."""
+        vocabulary = self.target.config.vocab_size
+        sampler = functools.partial(draw, state, _round_keys(state)[:, 0], vocabulary)
+        order = Order(self.drafts, self.draft_length, vocabulary, state.live, sampler)
+        adapted = self._adapted(weights, state)
+        drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, order)
+        return state._replace(drafter=drafter), proposal
+
+    @jax.named_scope("verify")
+    def verify(
+        self, weights: Weights, state: State, proposal: Proposal
+    ) -> tuple[State, RoundInfo, Examples | None]:
+        """Scores the tree in one pass of the target, and commits the path that the rule accepts."""
+        target = self.target.bind(weights.target)
+        reading = target.read(
+            Block.from_tree(proposal.tree, state.cache), state.cache, self.drafter.taps
+        )
+        logits = target.logits(reading.hidden)
+        path, info = accept(self.rule, _round_keys(state)[:, 1], state, proposal, logits)
+
+        examples = None
+        if self.learner and self.adapts:
+            examples = self.learner.examples(
+                proposal, logits, state.live, self._student.depth_decay
+            )
+
+        seen = Observation(gather_rows(reading.features, path), state.cache.lengths, info.counts)
+        state = state._replace(
+            status=info.status,
+            transcript=state.transcript.append(info.tokens, info.counts),
+            cache=state.cache.commit(reading.entries, path, info.counts),
+        )
+        return self._observe(weights, state, seen), info, examples
+
+    @jax.named_scope("update")
+    def update(
+        self, weights: Weights, state: State, examples: Examples
+    ) -> tuple[State, UpdateInfo]:
+        """Trains the drafter on the examples of any number of rounds, stacked on a leading axis."""
+        assert self.learner and state.adapter, "only a decoder with a learner updates"
+        adapter, info = self.learner.update(
+            state.adapter,
+            weights,
+            examples,
+            replay=lambda adapted, records: self._student.replay(adapted, state.drafter, records),
+        )
+        return state._replace(adapter=adapter), info
+
+    def empty(
+        self,
+        weights: Weights,
+        keys: Key[Array, " B"],
+        sampling: Sampling,
+        capacity: int,
+        adapter: Adapter | None = None,
+    ) -> State:
+        """Idle rows, ready for `extend`. Only scope "run" carries `adapter` on."""
+        batch = len(keys)
+        if self.learner and (adapter is None or self.learner.scope == "request"):
+            adapter = self.learner.init(weights, batch)
+        return State(
+            keys=keys,
+            sampling=sampling.per_row(batch),
+            status=jnp.full(batch, Status.IDLE, jnp.int32),
+            transcript=Transcript.empty(batch, capacity),
+            cache=self.target.empty_cache(weights.target, batch, capacity),
+            drafter=self.drafter.empty(weights, batch, capacity),
+            adapter=adapter,
+        )
+
+    @jax.named_scope("prefill")
+    def extend(
+        self, weights: Weights, state: State, tokens: Int[Array, "B W"], counts: Int[Array, " B"]
+    ) -> State:
+        """Adds the first `counts` tokens to each row's prompt, and sets those rows running."""
+        fits = state.transcript.lengths + counts <= state.transcript.capacity
+        fed = (counts > 0) & (state.status != Status.FAILED)
+        transcript = state.transcript.append(tokens, jnp.where(fed & fits, counts, 0))
+        prompt_lengths = jnp.where(fed, transcript.lengths, transcript.prompt_lengths)
+
+        cache = state.cache
+        block = Block.from_text(transcript.window(cache.lengths, tokens.shape[1]), cache)
+        reading = self.target.bind(weights.target).read(block, cache, self.drafter.taps)
+        unread = jnp.maximum(transcript.lengths - 1, 0) - cache.lengths
+        state = state._replace(
+            status=jnp.where(fed, jnp.where(fits, Status.RUNNING, Status.FAILED), state.status),
+            transcript=transcript._replace(prompt_lengths=prompt_lengths),
+            cache=cache.append(reading.entries, unread),
+        )
+        return self._observe(weights, state, Observation(reading.features, cache.lengths, unread))
+
+    def reset(
+        self,
+        weights: Weights,
+        state: State,
+        rows: Bool[Array, " B"],
+        keys: Key[Array, " B"],
+        sampling: Sampling,
+    ) -> State:
+        """Empties the chosen rows for new prompts, with their entries of `keys` and `sampling`."""
+        blank = self.empty(weights, keys, sampling, state.transcript.capacity, state.adapter)
+        if self.learner and self.learner.scope == "request":
+            return where_rows(rows, blank, state)
+        emptied = where_rows(rows, blank._replace(adapter=None), state._replace(adapter=None))
+        return emptied._replace(adapter=state.adapter)
+
+    def grow(self, state: State, capacity: int) -> State:
+        """Moves to larger buffers."""
+        tokens = jnp.pad(
+            state.transcript.tokens, ((0, 0), (0, capacity - state.transcript.capacity))
+        )
+        return state._replace(
+            transcript=state.transcript._replace(tokens=tokens),
+            cache=state.cache.grow(capacity),
+            drafter=self.drafter.grow(state.drafter, capacity),
+        )
+
+    @property
+    def _student(self) -> TrainableDrafter:
+        assert isinstance(self.drafter, TrainableDrafter)
+        return self.drafter
+
+    def _adapted(self, weights: Weights, state: State) -> Weights:
+        if self.learner and state.adapter:
+            return self.learner.attach(weights, state.adapter.served)
+        return weights
+
+    def _observe(self, weights: Weights, state: State, seen: Observation) -> State:
+        adapted = self._adapted(weights, state)
+        return state._replace(
+            drafter=self.drafter.observe(adapted, state.drafter, state.transcript, seen)
+        )
+
+
+def decoder(
+    target: LanguageModel,
+    drafter: Drafter | None = None,
+    *,
+    rule: Rule | str = "spectr-gbv",
+    learner: Learner | None = None,
+    drafts: int = 1,
+    draft_length: int = 5,
+    stride: int = 5,
+) -> Decoder:
+    """Composes a decoder.
+
+    Args:
+        target: The model whose text is wanted.
+        drafter: What proposes tokens. None is plain decoding.
+        rule: Verifies independent drafts: a name, or a function.
+        learner: Trains the drafter. None leaves it frozen.
+        drafts: K, the drafts in a round.
+        draft_length: L, the tokens in a draft.
+        stride: S, the rounds in a step, and so between two updates.
+    """
+    if min(drafts, draft_length, stride) < 1:
+        raise InputError(
+            f"K, L and S must be at least 1, not {drafts}, {draft_length} and {stride}"
+        )
+    if isinstance(rule, str) and rule not in RULES:
+        raise InputError(f"unknown rule {rule!r}; choose from {', '.join(RULES)}")
+    if learner and not isinstance(drafter, TrainableDrafter):
+        raise InputError("a learner needs a drafter with weights to train")
+    chosen = RULES[rule] if isinstance(rule, str) else rule
+    return Decoder(target, drafter or NoDrafter(), chosen, learner, drafts, draft_length, stride)
+
+
+def _row_keys(key: PRNGKeyArray, batch: int) -> Key[Array, " B"]:
+    key = jax.random.wrap_key_data(key) if key.dtype == jnp.uint32 else key
+    return key if key.ndim else jax.random.split(key, batch)
+
+
+def _round_keys(state: State) -> Key[Array, "B 2"]:
+    """Keys for drafting and verifying. Every round lengthens its row, so none is used twice."""
+    return jax.vmap(lambda key, length: jax.random.split(jax.random.fold_in(key, length)))(
+        state.keys, state.transcript.lengths
+    )

@@ -1,0 +1,65 @@
+"""The package's exceptions."""
+
+import contextlib
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import pydantic
+
+Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+
+
+class Error(Exception):
+    """Base of every exception that tts-jax raises on purpose."""
+
+
+class InputError(Error, ValueError):
+    """An option, a prompt or a file of prompts cannot be used."""
+
+
+class CheckpointError(Error):
+    """A model, drafter or adapter cannot be found, read or paired."""
+
+
+class DeviceMemoryError(Error):
+    """The job does not fit in the device's memory."""
+
+
+class NumericalError(Error):
+    """The target produced logits that are not finite."""
+
+
+@contextlib.contextmanager
+def naming(subject: str | None) -> Iterator[None]:
+    """Puts `subject` in front of the message of any of these errors raised inside."""
+    try:
+        yield
+    except Error as error:
+        if subject is None:
+            raise
+        raise type(error)(f"{subject}: {error}") from error.__cause__
+
+
+def validated(
+    schema: type[Schema], values: Mapping[str, Any], error: type[Error] = InputError
+) -> Schema:
+    """Builds `schema` from `values`, or raises `error` naming each key at fault."""
+    try:
+        return schema.model_validate(values)
+    except pydantic.ValidationError as failure:
+        raise error("; ".join(map(_describe, failure.errors()))) from None
+
+
+def _describe(fault: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    match fault["type"]:
+        case "extra_forbidden":
+            return f"unknown option {key!r}"
+        case "missing":
+            return f"{key} is missing"
+        case "value_error":
+            return str(fault["ctx"]["error"])
+    return f"{key} cannot be {reprlib.repr(fault['input'])}: {fault['msg']}".replace(
+        ": Input", ": it"
+    )

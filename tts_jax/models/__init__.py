@@ -1,0 +1,1 @@
+"""Language models in Flax: one transformer that reads blocks of tokens against a cache."""

@@ -1,0 +1,69 @@
+"""Grouped-query attention over a read-only cache and a block of new tokens."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from tts_jax.models.block import Block
+from tts_jax.models.cache import KeyValues
+from tts_jax.models.config import ModelConfig
+from tts_jax.models.layers import Linear, RMSNorm
+from tts_jax.models.matmul import contract
+from tts_jax.models.rope import Rotation
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        self.head_dim = config.head_dim
+        size, bias = config.hidden_size, config.attention_bias
+        query_size = config.num_attention_heads * config.head_dim
+        key_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = Linear(size, query_size, bias=bias)
+        self.k_proj = Linear(size, key_size, bias=bias)
+        self.v_proj = Linear(size, key_size, bias=bias)
+        self.o_proj = Linear(query_size, size, bias=bias)
+        normalises = config.family.normalises_heads
+        self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if normalises else None
+        self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if normalises else None
+
+    def __call__(
+        self, inputs: Float[Array, "B N H"], cached: KeyValues, block: Block, rotate: Rotation
+    ) -> tuple[Float[Array, "B N H"], KeyValues]:
+        batch, size, _ = inputs.shape
+        queries, keys, values = (
+            projection(inputs).reshape(batch, size, -1, self.head_dim).swapaxes(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        fresh = KeyValues(
+            rotate(keys).astype(cached.keys.dtype), values.astype(cached.values.dtype)
+        )
+        mixed = attend(rotate(queries), (cached, block.sees_cache), (fresh, block.sees_block))
+        return self.o_proj(mixed.swapaxes(1, 2).reshape(batch, size, -1)), fresh
+
+
+def attend(
+    queries: Float[Array, "B heads N D"], *sources: tuple[KeyValues, Bool[Array, "B N T"]]
+) -> Float[Array, "B heads N D"]:
+    """One softmax across several masked sources, which are never copied into one array."""
+    batch, heads, size, head_dim = queries.shape
+    groups = sources[0][0].keys.shape[1]
+    grouped = queries.reshape(batch, groups, -1, head_dim) * head_dim**-0.5
+    scores = [
+        jnp.where(
+            jnp.tile(visible, (1, heads // groups, 1))[:, None],
+            contract("bgnd,bgtd->bgnt", grouped, source.keys),
+            -jnp.inf,
+        )
+        for source, visible in sources
+    ]
+    highest = jnp.stack([part.max(-1, keepdims=True) for part in scores]).max(0)
+    weights = [jnp.exp(part - jax.lax.stop_gradient(highest)) for part in scores]
+    mixed = sum(
+        contract("bgnt,bgtd->bgnd", part, source.values)
+        for part, (source, _) in zip(weights, sources, strict=True)
+    )
+    total = sum(part.sum(-1, keepdims=True) for part in weights)
+    return jnp.reshape(mixed / total, (batch, heads, size, head_dim))

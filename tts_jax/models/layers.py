@@ -1,0 +1,46 @@
+"""Layers that treat each token alone. Attribute names are those of the checkpoints' tensors."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from tts_jax.models.matmul import project
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
+        self.weight = nnx.Param(jnp.zeros((outputs, inputs)))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+
+    def __call__(self, inputs: Float[Array, "B N in"]) -> Float[Array, "B N out"]:
+        outputs = project(inputs, self.weight.get_value())
+        return outputs if self.bias is None else outputs + self.bias[...]
+
+
+class Embedding(Linear):
+    """A table of tokens, which also serves as the output head of a tied model."""
+
+    def lookup(self, tokens: Int[Array, "B N"]) -> Float[Array, "B N H"]:
+        # Clipping lets a drafter read ids that only its target has rows for.
+        return jnp.take(self.weight[...], tokens, axis=0, mode="clip").astype(jnp.float32)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, epsilon: float) -> None:
+        self.weight = nnx.Param(jnp.ones(size))
+        self.epsilon = epsilon
+
+    def __call__(self, inputs: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        mean_square = jnp.square(inputs).mean(-1, keepdims=True)
+        return inputs * jax.lax.rsqrt(mean_square + self.epsilon) * self.weight[...]
+
+
+class MLP(nnx.Module):
+    def __init__(self, size: int, inner_size: int, *, bias: bool) -> None:
+        self.gate_proj = Linear(size, inner_size, bias=bias)
+        self.up_proj = Linear(size, inner_size, bias=bias)
+        self.down_proj = Linear(inner_size, size, bias=bias)
+
+    def __call__(self, inputs: Float[Array, "B N H"]) -> Float[Array, "B N H"]:
+        return self.down_proj(jax.nn.silu(self.gate_proj(inputs)) * self.up_proj(inputs))

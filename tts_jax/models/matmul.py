@@ -1,0 +1,84 @@
+"""The product of activations with a weight matrix, where decoding spends nearly all its time."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tts_jax import hardware
+
+
+class LowRank(NamedTuple):
+    """The matrix `base + up @ down`, with one correction (A = 1) or one for each row (A = B)."""
+
+    base: Float[Array, "out in"]
+    down: Float[Array, "A rank in"]
+    up: Float[Array, "A out rank"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+
+Matrix = Float[Array, "out in"] | LowRank
+
+
+def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N out"]:
+    """Computes `inputs @ weight.T` in the weight's precision, with a float32 result."""
+    if isinstance(weight, LowRank):
+        groups = inputs.reshape(len(weight.down), -1, inputs.shape[-1])
+        correction = groups @ weight.down.mT @ weight.up.mT
+        return project(inputs, weight.base) + correction.reshape(*inputs.shape[:-1], -1)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    return _product(rows, weight).reshape(*inputs.shape[:-1], -1)
+
+
+def contract(subscripts: str, left: Array, right: Array) -> Array:
+    """An einsum in the dtype of `right` with a float32 result.
+
+    XLA has no fast CPU kernel for a bfloat16 result, and accelerators round float32 operands
+    unless they are asked not to.
+    """
+    precision = "highest" if right.dtype == jnp.float32 else "default"
+    return jnp.einsum(
+        subscripts,
+        left.astype(right.dtype),
+        right,
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
+
+
+@jax.custom_vjp
+def _product(rows: Float[Array, "R in"], weight: Float[Array, "out in"]) -> Float[Array, "R out"]:
+    return jax.lax.platform_dependent(rows, weight, cpu=_cpu_product, default=_plain_product)
+
+
+def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    """Rounds the cotangent to the weight's dtype, where autodiff would widen the whole matrix."""
+    rows, weight = saved
+    weight_gradient = contract("ro,ri->oi", cotangent, rows.astype(weight.dtype))
+    return contract("ro,oi->ri", cotangent, weight), weight_gradient.astype(weight.dtype)
+
+
+_product.defvjp(lambda rows, weight: (_product(rows, weight), (rows, weight)), _product_backward)
+
+
+def _plain_product(rows: Array, weight: Array) -> Array:
+    return contract("ri,oi->ro", rows, weight)
+
+
+def _cpu_product(rows: Array, weight: Array) -> Array:
+    count, width = rows.shape
+    if weight.dtype != jnp.bfloat16:
+        return _plain_product(rows, weight)
+    if count == 1:
+        # A single row misses XLA's fast kernel and takes ten times as long as two.
+        return _cpu_product(jnp.pad(rows, ((0, 1), (0, 0))), weight)[:1]
+    if width >= 2048 and count <= 32 and hardware.cpu_multiplies_bfloat16():
+        # The kernel repacks its right operand on every call, so the small one goes there. The
+        # barrier keeps XLA from swapping them back.
+        transposed = contract("oi,ri->or", weight, rows.astype(weight.dtype))
+        return jax.lax.optimization_barrier(transposed).T
+    return _plain_product(rows, weight)

@@ -1,0 +1,89 @@
+"""Every option, declared once for Python, the command line and run files.
+
+None means "not given": the checkpoint or the device decides. This module does not import JAX, so
+a bad option is reported at once.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MAX_DRAFTED_TOKENS = 512
+
+_Name = Annotated[
+    str,
+    pydantic.BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v),
+    Field(min_length=1),
+]
+_Strings = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    pydantic.BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
+]
+
+
+class Options(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """A group of options."""
+
+
+class EngineOptions(Options, frozen=True):
+    """The models, and how speculation runs. Only `model` and `dtype` affect the law of the text."""
+
+    model: _Name = DEFAULT_MODEL
+    drafter: _Name = "auto"
+    dtype: Literal["float32", "bfloat16"] | None = None
+    verify: Literal["spectr-gbv", "token"] = "spectr-gbv"
+    drafts: int | None = Field(None, ge=1, le=32)
+    draft_length: int | None = Field(None, ge=1, le=64)
+    stride: int | None = Field(None, ge=1, le=64)
+    batch_size: int | None = Field(None, ge=1, le=1024)
+    adapt: Literal["auto", "on", "off"] = "auto"
+    adapt_scope: Literal["run", "request"] = "run"
+    adapt_weights: Literal["lora", "full"] | None = None
+    adapt_timing: Literal["immediate", "pipelined"] = "immediate"
+    adapt_loss: Literal["kl", "acceptance"] = "kl"
+    adapt_proximity: float = Field(0.0, ge=0)
+    adapt_depth_decay: float | None = Field(None, gt=0, le=1)
+    lora_rank: int | None = Field(None, ge=1, le=256)
+    learning_rate: float | None = Field(None, gt=0)
+    adapter: Path | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _tree_is_bounded(self) -> Self:
+        if (size := (self.drafts or 1) * (self.draft_length or 1)) > MAX_DRAFTED_TOKENS:
+            raise ValueError(
+                f"drafts times draft_length is {size}; the limit is {MAX_DRAFTED_TOKENS}"
+            )
+        return self
+
+
+class SamplingOptions(Options, frozen=True):
+    """The settings that a checkpoint's generation config can supply."""
+
+    temperature: float | None = Field(None, ge=0, le=1e6)
+    top_k: int | None = Field(None, ge=0, lt=2**31)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
+    presence_penalty: float | None = Field(None, ge=-1e3, le=1e3)
+
+
+class GenerationOptions(SamplingOptions, frozen=True):
+    """What one call generates."""
+
+    seed: int | None = Field(None, ge=0)
+    max_tokens: int = Field(32_768, ge=1)
+    stop: _Strings = ()
+    ignore_eos: bool = False
+    raw: bool = False
+    system: str | None = None
+    thinking: bool | None = None
+    logprobs: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _raw_has_no_template(self) -> Self:
+        if self.raw and (self.system is not None or self.thinking is not None):
+            raise ValueError("raw skips the chat template, so it cannot go with system or thinking")
+        return self

@@ -1,0 +1,75 @@
+"""Turns options and the device's defaults into a decoder."""
+
+from tts_jax.adapt.learner import Learner, clipped_adam
+from tts_jax.adapt.losses import LOSSES
+from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
+from tts_jax.drafters.base import Drafter
+from tts_jax.drafters.model import ModelDrafter
+from tts_jax.drafters.ngram import NgramDrafter
+from tts_jax.drafters.none import NoDrafter
+from tts_jax.engine.decoder import Decoder, decoder
+from tts_jax.errors import InputError
+from tts_jax.models.language_model import LanguageModel
+from tts_jax.options import EngineOptions
+from tts_jax.runtime import defaults
+
+WEIGHTLESS_DRAFTERS: dict[str, Drafter] = {"none": NoDrafter(), "ngram": NgramDrafter()}
+
+
+def assemble(
+    options: EngineOptions,
+    device: defaults.DeviceDefaults,
+    target: LanguageModel,
+    drafter: LanguageModel | str,
+    saved: Parameterisation | None,
+) -> Decoder:
+    """`drafter` is a model or a weightless drafter's name; `saved` is the kind of a loaded adapter."""
+    if isinstance(drafter, str):
+        if options.adapt == "on" or options.adapter:
+            raise InputError(
+                f"the drafter {drafter!r} has no weights to adapt; name a model as the drafter"
+            )
+        chosen, learner = WEIGHTLESS_DRAFTERS[drafter], None
+    else:
+        chosen = ModelDrafter(drafter, 0.0 if options.draft_length else device.min_confidence)
+        learner = _learner(options, device, saved)
+    trains = learner is not None and learner.optimizer is not None
+    return decoder(
+        target,
+        chosen,
+        rule=options.verify,
+        learner=learner,
+        drafts=options.drafts or device.drafts,
+        draft_length=options.draft_length or device.draft_length,
+        stride=options.stride or (device.stride if trains else device.frozen_stride),
+    )
+
+
+def _learner(
+    options: EngineOptions, device: defaults.DeviceDefaults, saved: Parameterisation | None
+) -> Learner | None:
+    trains = _parameterisation(options, saved)
+    if not {"on": True, "off": False, "auto": device.adapts}[options.adapt]:
+        return Learner(optimizer=None, trains=saved) if saved else None
+    full = isinstance(trains, FullWeights)
+    if full and options.adapt_scope == "request" and device.batch_size > 1:
+        raise InputError("full weights under scope 'request' need a batch size of 1")
+    return Learner(
+        optimizer=clipped_adam(
+            options.learning_rate or defaults.LEARNING_RATES["full" if full else "lora"]
+        ),
+        trains=trains,
+        loss=LOSSES[options.adapt_loss],
+        proximity=options.adapt_proximity,
+        depth_decay=options.adapt_depth_decay,
+        scope=options.adapt_scope,
+        pipelined=options.adapt_timing == "pipelined",
+    )
+
+
+def _parameterisation(options: EngineOptions, saved: Parameterisation | None) -> Parameterisation:
+    rank = options.lora_rank or (saved if isinstance(saved, LoRA) else LoRA()).rank
+    asked = FullWeights() if options.adapt_weights == "full" else LoRA(rank, alpha=2.0 * rank)
+    if saved and (options.adapt_weights or options.lora_rank) and asked != saved:
+        raise InputError(f"the adapter is {saved}, but the options ask for {asked}; leave them out")
+    return saved or asked

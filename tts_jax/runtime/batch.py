@@ -1,0 +1,165 @@
+"""Drives one batch of prompts through the device, a step at a time."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, UInt32
+
+from tts_jax import hardware
+from tts_jax.adapt.learner import Adapter
+from tts_jax.drafters.base import Weights
+from tts_jax.engine.decoder import Decoder
+from tts_jax.engine.state import State, Status, StepInfo
+from tts_jax.runtime.defaults import DeviceDefaults
+from tts_jax.runtime.programs import Programs
+from tts_jax.runtime.request import Request, stack_sampling
+from tts_jax.sampling import Sampling
+
+SMALLEST_BUCKET = 512
+
+
+class Batch:
+    """Owns the state of `size` rows, and donates it to every call. Spare rows stay idle."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: Weights,
+        programs: Programs,
+        device: DeviceDefaults,
+        requests: Sequence[Request],
+        size: int,
+        adapter: Adapter | None,
+    ) -> None:
+        self._decoder, self._weights, self._programs, self._device = (
+            decoder,
+            weights,
+            programs,
+            device,
+        )
+        self._prompts = [request.tokens for request in requests] + [[]] * (size - len(requests))
+        rows = [*requests, *[requests[0]] * (size - len(requests))]
+        self._lengths = np.array([len(prompt) for prompt in self._prompts], np.int32)
+        self._final_lengths = self._lengths + [row.max_tokens for row in rows]
+        self._ended = self._lengths == 0
+
+        arguments = (
+            weights,
+            np.stack([row.key_data for row in rows]),
+            stack_sampling(rows),
+            adapter,
+        )
+        empty = programs.get(
+            "the cache", _empty, *arguments, decoder=decoder, capacity=self._bucket()
+        )
+        self._require_memory(empty)
+        self._state: State = empty(*arguments)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self._state.adapter
+
+    def prefill(self) -> None:
+        width = self._device.prefill_chunk
+        chunks = -(-self._lengths.max() // width)
+        tokens = np.stack(
+            [np.pad(np.int32(p), (0, chunks * width - len(p))) for p in self._prompts]
+        )
+        arguments = (self._weights, self._state, tokens[:, :width], self._lengths)
+        extend = self._programs.get("prefill", _extend, *arguments, decoder=self._decoder)
+        for start in range(0, chunks * width, width):
+            counts = np.clip(self._lengths - start, 0, width, dtype=np.int32)
+            self._state = extend(
+                self._weights, self._state, tokens[:, start : start + width], counts
+            )
+        jax.block_until_ready(self._state)
+
+    def steps(self) -> Iterator[StepInfo]:
+        """Yields each step's results, as NumPy arrays, until every row has ended."""
+        launched: collections.deque[StepInfo] = collections.deque()
+        step = None
+        while not self._ended.all():
+            if self._grow() or step is None:
+                arguments = (self._weights, self._state, self._ended)
+                purpose = f"decoding for up to {self._state.transcript.capacity} tokens"
+                step = self._programs.get(purpose, _step, *arguments, decoder=self._decoder)
+            while len(launched) <= self._device.runs_ahead:
+                self._state, info = step(self._weights, self._state, self._ended.copy())
+                launched.append(jax.copy_to_host_async(info))
+            info = jax.device_get(launched.popleft())
+            self._lengths += info.rounds.counts.sum(0)
+            self._ended |= np.asarray(info.rounds.status[-1]) != Status.RUNNING
+            yield info
+
+    def end(self, row: int) -> None:
+        """Ends a row for a reason that only the host can see."""
+        self._ended[row] = True
+
+    def _bucket(self) -> int:
+        """The power of two that holds all that the steps not yet read may add."""
+        decoder = self._decoder
+        rounds = decoder.stride * (1 + self._device.runs_ahead)
+        headroom = rounds * (decoder.draft_length + 1) + decoder.drafts * decoder.draft_length
+        needed = np.minimum(self._lengths + headroom, self._final_lengths)[~self._ended].max()
+        return max(SMALLEST_BUCKET, 1 << int(needed - 1).bit_length())
+
+    def _grow(self) -> bool:
+        if (capacity := self._bucket()) <= self._state.transcript.capacity:
+            return False
+        grow = self._programs.get(
+            "the cache", _grow, self._state, decoder=self._decoder, capacity=capacity
+        )
+        self._require_memory(grow)
+        self._state = grow(self._state)
+        return True
+
+    def _require_memory(self, program: jax.stages.Compiled) -> None:
+        def size(arrays: object) -> int:
+            return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+        state = program.out_info
+        batch, capacity = state.transcript.tokens.shape
+        needs = {"weights": size(self._weights), f"{batch} rows of {capacity} tokens": size(state)}
+        hardware.require_memory(needs, "lower the batch size or the number of tokens")
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "capacity"))
+def _empty(
+    weights: Weights,
+    key_data: UInt32[Array, "B 2"],
+    sampling: Sampling,
+    adapter: Adapter | None,
+    *,
+    decoder: Decoder,
+    capacity: int,
+) -> State:
+    keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    return decoder.empty(weights, keys, sampling, capacity, adapter)
+
+
+@functools.partial(jax.jit, static_argnames="decoder", donate_argnames="state")
+def _extend(
+    weights: Weights,
+    state: State,
+    tokens: Int[Array, "B W"],
+    counts: Int[Array, " B"],
+    *,
+    decoder: Decoder,
+) -> State:
+    return decoder.extend(weights, state, tokens, counts)
+
+
+@functools.partial(jax.jit, static_argnames="decoder", donate_argnames="state")
+def _step(
+    weights: Weights, state: State, ended: Bool[Array, " B"], *, decoder: Decoder
+) -> tuple[State, StepInfo]:
+    return decoder.step(weights, state._replace(status=jnp.where(ended, Status.IDLE, state.status)))
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "capacity"))
+def _grow(state: State, *, decoder: Decoder, capacity: int) -> State:
+    return decoder.grow(state, capacity)

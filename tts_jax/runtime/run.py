@@ -1,0 +1,70 @@
+"""The host loop: requests in, text and results out, in order."""
+
+from collections.abc import Iterator, Sequence
+
+import tokenizers
+
+from tts_jax.adapt.learner import Adapter
+from tts_jax.drafters.base import Weights
+from tts_jax.engine.decoder import Decoder
+from tts_jax.runtime.answer import Answer, Result
+from tts_jax.runtime.batch import Batch
+from tts_jax.runtime.defaults import DeviceDefaults
+from tts_jax.runtime.programs import Programs
+from tts_jax.runtime.request import Request
+
+
+class Run:
+    """One call's requests. Iterating yields each answer's text, piece by piece, then its result.
+
+    Attributes:
+        adapter: What the drafter has learned from the batches finished so far.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: Weights,
+        tokenizer: tokenizers.Tokenizer,
+        programs: Programs,
+        device: DeviceDefaults,
+        requests: Sequence[Request],
+    ) -> None:
+        self._decoder, self._weights, self._tokenizer = decoder, weights, tokenizer
+        self._programs, self._device, self._requests = programs, device, requests
+        self._size = max(1, min(device.batch_size, len(requests)))
+        self.adapter: Adapter | None = None
+
+    def __iter__(self) -> Iterator[str | Result]:
+        for start in range(0, len(self._requests), self._size):
+            yield from self._run_batch(self._requests[start : start + self._size])
+
+    def _run_batch(self, requests: Sequence[Request]) -> Iterator[str | Result]:
+        programs = self._programs
+        compiled_before, started = programs.compile_seconds, programs.clock()
+        batch = Batch(
+            self._decoder, self._weights, programs, self._device, requests, self._size, self.adapter
+        )
+        batch.prefill()
+        prefilled = programs.clock()
+
+        answers = [Answer(request, self._tokenizer) for request in requests]
+        reported = 0
+        for info in batch.steps():
+            for row, answer in enumerate(answers):
+                if answer.finish_reason is None:
+                    answer.absorb(info, row)
+                    answer.stats.compile_seconds = programs.compile_seconds - compiled_before
+                    answer.stats.prefill_seconds = prefilled - started
+                    answer.stats.decode_seconds = programs.clock() - prefilled
+                if answer.finish_reason is not None:
+                    batch.end(row)
+
+            for answer in answers[reported:]:
+                if text := answer.take_text():
+                    yield text
+                if answer.finish_reason is None:
+                    break
+                reported += 1
+                yield answer.result()
+        self.adapter = batch.adapter

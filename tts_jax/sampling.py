@@ -1,0 +1,135 @@
+"""From logits to the distribution that is sampled, for the target and the drafter alike."""
+
+import math
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from tts_jax.transcript import Transcript
+
+NO_TOKEN = -1
+
+
+class Sampling(NamedTuple):
+    """How each row samples and when it ends. A field holds one value, or one per row.
+
+    Values are data, so changing them compiles nothing. A field left as None is left out of the
+    compiled program altogether.
+
+    Attributes:
+        temperature: 0 is greedy.
+        top_k: Keeps the k most likely tokens; 0 is off.
+        top_p: Keeps the fewest most likely tokens that hold this much probability; 1 is off.
+        min_p: Keeps tokens at least this fraction as likely as the best; 0 is off.
+        repetition_penalty: Scales the logits of tokens in the prompt or output; 1 is off.
+        presence_penalty: Is subtracted from the logits of tokens in the output; 0 is off.
+        max_tokens: The most tokens to generate.
+        end_tokens: Ids that end the text, shaped [E] or [B, E] and padded with -1.
+    """
+
+    temperature: ArrayLike = 1.0
+    top_k: ArrayLike | None = None
+    top_p: ArrayLike | None = None
+    min_p: ArrayLike | None = None
+    repetition_penalty: ArrayLike | None = None
+    presence_penalty: ArrayLike | None = None
+    max_tokens: ArrayLike = 2**30
+    end_tokens: ArrayLike = NO_TOKEN
+
+    def per_row(self, batch: int) -> Self:
+        """The same settings as arrays with a leading axis of rows."""
+
+        def spread(name: str, value: ArrayLike) -> Array:
+            integer = name in ("top_k", "max_tokens", "end_tokens")
+            array = jnp.asarray(value, jnp.int32 if integer else jnp.float32)
+            width = jnp.atleast_1d(array).shape[-1:] if name == "end_tokens" else ()
+            return jnp.broadcast_to(array, (batch, *width))
+
+        fields = self._asdict().items()
+        return self._replace(**{name: spread(name, v) for name, v in fields if v is not None})
+
+
+@jax.vmap
+def probabilities(
+    logits: Float[Array, "B N V"],
+    sampling: Sampling,
+    transcript: Transcript,
+    drafted: Int[Array, "B N M"],
+) -> Float[Array, "B N V"]:
+    """Applies penalties, temperature, top-k, top-p and min-p, in the order of transformers.
+
+    `drafted` lists the tokens between the transcript and each node, padded with `NO_TOKEN`.
+    """
+    logits = _penalise(logits.astype(jnp.float32), sampling, transcript, drafted)
+    temperature = jnp.maximum(sampling.temperature, jnp.finfo(jnp.float32).tiny)
+    mass = jnp.exp((logits - logits.max(-1, keepdims=True)) / temperature)
+
+    if sampling.top_k is not None:
+        top_k = jnp.asarray(sampling.top_k)
+        mass = jnp.where(top_k > 0, _keep_largest(mass, jnp.ones_like(mass), top_k), mass)
+    if sampling.top_p is not None:
+        top_p = jnp.asarray(sampling.top_p)
+        kept = _keep_largest(mass, mass, top_p * mass.sum(-1, keepdims=True))
+        mass = jnp.where(top_p < 1, kept, mass)
+    if sampling.min_p is not None:
+        mass = jnp.where(mass >= sampling.min_p, mass, 0)
+
+    best = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
+    return jnp.where(jnp.greater(sampling.temperature, 0), mass / mass.sum(-1, keepdims=True), best)
+
+
+def sample(key: PRNGKeyArray, mass: Float[Array, " V"]) -> Int[Array, ""]:
+    """Draws an index in proportion to `mass`, and never one whose mass is zero.
+
+    It draws a block and then an index within it, which takes 2√V random numbers in place of V.
+    """
+    side = math.isqrt(mass.size - 1) + 1
+    blocks = jnp.pad(mass, (0, side * side - mass.size)).reshape(side, side)
+    block_noise, index_noise = jax.random.gumbel(key, (2, side))
+    block = jnp.argmax(jnp.log(blocks.sum(-1)) + block_noise)
+    return block * side + jnp.argmax(jnp.log(blocks[block]) + index_noise)
+
+
+def _penalise(
+    logits: Float[Array, "N V"],
+    sampling: Sampling,
+    transcript: Transcript,
+    drafted: Int[Array, "N M"],
+) -> Float[Array, "N V"]:
+    def mark(seen: Array, tokens: Array) -> Array:
+        return seen.at[tokens].set(True, mode="drop", wrap_negative_indices=False)
+
+    def seen_since(start: ArrayLike) -> Array:
+        slots = jnp.arange(transcript.capacity)
+        tokens = jnp.where(
+            (slots >= start) & (slots < transcript.lengths), transcript.tokens, NO_TOKEN
+        )
+        committed = mark(jnp.zeros(logits.shape[-1], bool), tokens)
+        return jax.vmap(mark, (None, 0))(committed, drafted)
+
+    if (penalty := sampling.repetition_penalty) is not None:
+        penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
+        logits = jnp.where(seen_since(0), penalised, logits)
+    if (penalty := sampling.presence_penalty) is not None:
+        logits = jnp.where(seen_since(transcript.prompt_lengths), logits - penalty, logits)
+    return logits
+
+
+def _keep_largest(
+    mass: Float[Array, "N V"], worth: Float[Array, "N V"], budget: Array
+) -> Float[Array, "N V"]:
+    """Keeps the fewest of the largest masses whose worth reaches `budget`, and any tied with them.
+
+    Floats from 0 to 1 order as their low 30 bits do, so the cut is found bit by bit with no sort.
+    """
+    ranks = jax.lax.bitcast_convert_type(mass, jnp.int32)
+
+    def refine(step: Array, cut: Array) -> Array:
+        higher = cut | (1 << (29 - step))
+        reached = jnp.where(ranks >= higher, worth, 0).sum(-1, keepdims=True)
+        return jnp.where((reached >= budget) & (reached > 0), higher, cut)
+
+    cut = jax.lax.fori_loop(0, 30, refine, jnp.zeros_like(ranks[:, :1]))
+    return jnp.where(ranks >= cut, mass, 0)

@@ -1,0 +1,123 @@
+"""A checkpoint's tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tts_jax.errors import CheckpointError, InputError
+from tts_jax.options import GenerationOptions
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Messages
+
+_LONGEST_TOKEN = 256
+
+
+class Tokenizer:
+    def __init__(self, name: str, file: Path) -> None:
+        self.name = name
+        try:
+            # This class takes tokenizer.json as it stands. AutoTokenizer goes by a class name,
+            # which DeepSeek-Coder's checkpoints give wrongly.
+            self._tokenizer = PreTrainedTokenizerFast.from_pretrained(file.parent)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise CheckpointError(f"cannot read the tokenizer of {name}: {error}") from error
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        return self._tokenizer.backend_tokenizer
+
+    @property
+    def end_tokens(self) -> set[int]:
+        return {self._tokenizer.eos_token_id} - {None}
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def encode(self, prompt: Prompt, options: GenerationOptions, context: int) -> list[int]:
+        """The ids of a prompt, which must leave room in `context` for an answer."""
+        plain = isinstance(prompt, str) and (options.raw or not self.has_template)
+        if isinstance(prompt, str) and not (prompt if plain else prompt.strip()):
+            raise InputError("the prompt is empty")
+        as_written = plain and options.system is None
+        text = str(prompt) if as_written else self._render(prompt, options)
+        if len(text) > context * _LONGEST_TOKEN:
+            raise InputError(
+                f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid UTF-8: {error}") from None
+
+        ids = self._tokenizer.encode(text, add_special_tokens=as_written, verbose=False)
+        if not ids:
+            raise InputError("the prompt is empty")
+        if len(ids) >= context:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, but the context of {self.name} holds {context}, "
+                "the answer included; shorten it"
+            )
+        return ids
+
+    def require_same_tokens(self, other: "Tokenizer") -> None:
+        """Raises if an id means one token here and another there. Added tokens may be renamed."""
+        renamable = (
+            self.backend.get_added_tokens_decoder().keys()
+            & other.backend.get_added_tokens_decoder()
+        )
+        for token_id in range(min(self.backend.get_vocab_size(), other.backend.get_vocab_size())):
+            ours, theirs = self.backend.id_to_token(token_id), other.backend.id_to_token(token_id)
+            if ours != theirs and token_id not in renamable:
+                raise CheckpointError(
+                    f"{other.name} has another tokenizer than {self.name}: id {token_id} is {theirs!r} "
+                    f"in one and {ours!r} in the other; choose a drafter of the same family, or ngram"
+                )
+
+    def _render(self, prompt: Prompt, options: GenerationOptions) -> str:
+        if options.raw:
+            raise InputError("raw takes text, not messages")
+        if not self.has_template:
+            raise InputError(
+                f"{self.name} has no chat template, so it takes no messages or system prompt"
+            )
+        messages = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _checked(prompt)
+        )
+        if options.system is not None:
+            if messages[0]["role"] == "system":
+                raise InputError(
+                    "the messages have a system prompt already; leave out one of the two"
+                )
+            messages.insert(0, {"role": "system", "content": options.system})
+        switches: dict[str, Any] = (
+            {} if options.thinking is None else {"enable_thinking": options.thinking}
+        )
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, tokenize=False, **switches
+                )
+            )
+        except jinja2.TemplateError as error:
+            raise InputError(
+                f"the chat template of {self.name} refused the prompt: {error}"
+            ) from None
+
+
+def _checked(messages: Any) -> list[dict[str, Any]]:
+    def is_message(message: Any) -> bool:
+        return isinstance(message, Mapping) and all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        )
+
+    if not isinstance(messages, Sequence) or not all(map(is_message, messages)):
+        raise InputError("a prompt is text, or a list of messages whose role and content are text")
+    if not any(message["content"].strip() for message in messages):
+        raise InputError("the prompt is empty")
+    return [dict(message) for message in messages]
