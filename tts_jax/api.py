@@ -28,9 +28,7 @@ if TYPE_CHECKING:
     from tts_jax.checkpoints.adapters import SavedAdapter
 
 
-def load(
-    model: str | Path = DEFAULT_MODEL, *, progress: Progress = silent, **options: Any
-) -> "Engine":
+def load(model: str | Path = DEFAULT_MODEL, *, progress: Progress = silent, **options: Any) -> "Engine":
     """Loads a target and its drafter.
 
     Args:
@@ -104,13 +102,9 @@ class Engine:
 
         `options` are the fields of `GenerationOptions`, such as `temperature` and `seed`.
         """
-        many = isinstance(prompts, list | tuple) and not (
-            prompts and isinstance(prompts[0], Mapping)
-        )
+        many = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Mapping))
         records = (
-            [Record(p, origin=f"prompt {i}") for i, p in enumerate(prompts)]
-            if many
-            else [Record(prompts)]
+            [Record(p, origin=f"prompt {i}") for i, p in enumerate(prompts)] if many else [Record(prompts)]
         )
         events = self.run(self.prepare(records, validated(GenerationOptions, options)))
         results = [event for event in events if isinstance(event, Result)]
@@ -160,9 +154,7 @@ class Engine:
 
         learner, adapter = self.decoder.learner, self._last_run and self._last_run.adapter
         if not (learner and learner.scope == "run" and adapter and self._drafter):
-            raise InputError(
-                "there is no adapter to save; generate with adapt 'on' and scope 'run' first"
-            )
+            raise InputError("there is no adapter to save; generate with adapt 'on' and scope 'run' first")
         parameters = {name: masters[0] for name, masters in adapter.parameters.items()}
         manifest = adapters.Manifest.describe(learner.trains, self._target, self._drafter)
         adapters.save(Path(folder).expanduser(), parameters, manifest)
@@ -182,27 +174,21 @@ class Engine:
     def _require_memory(self) -> None:
         pair = filter(None, (self._target, self._drafter))
         width = jnp.dtype(self.dtype).itemsize
-        needs = {
-            f"{each.name} in {self.dtype}": each.model.parameter_count * width for each in pair
-        }
+        needs = {f"{each.name} in {self.dtype}": each.model.parameter_count * width for each in pair}
         hardware.require_memory(needs, "choose a smaller model, dtype or drafter")
 
     def _request(self, record: Record, place: int, options: GenerationOptions) -> Request:
         target, context = self._target, self._target.model.config.context_length
         tokens = self.tokenizer.encode(record.prompt, options, context)
         if max(tokens) >= target.model.config.vocab_size:
-            raise InputError(
-                f"the prompt has token {max(tokens)}, for which {target.name} has no embedding"
-            )
+            raise InputError(f"the prompt has token {max(tokens)}, for which {target.name} has no embedding")
         sampling = {
             **defaults.SAMPLING,
             **target.sampling.model_dump(exclude_none=True),
             **options.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True),
         }
         max_tokens = min(options.max_tokens, context - len(tokens))
-        end_tokens = (
-            [] if options.ignore_eos else sorted(target.end_tokens | self.tokenizer.end_tokens)
-        )
+        end_tokens = [] if options.ignore_eos else sorted(target.end_tokens | self.tokenizer.end_tokens)
         settings = {
             **sampling,
             "max_tokens": max_tokens,
@@ -235,8 +221,8 @@ class Engine:
             "drafter_commit": self._drafter.source.commit if self._drafter else None,
             "dtype": self.dtype,
             "verify": self.options.verify,
-            "drafts": decoder.drafts,
-            "draft_length": decoder.draft_length,
+            "drafts": decoder.shape.drafts,
+            "draft_length": decoder.shape.length,
             "stride": decoder.stride,
             "adapt": decoder.adapts,
         }

@@ -41,9 +41,7 @@ def naming(subject: str | None) -> Iterator[None]:
         raise type(error)(f"{subject}: {error}") from error.__cause__
 
 
-def validated(
-    schema: type[Schema], values: Mapping[str, Any], error: type[Error] = InputError
-) -> Schema:
+def validated(schema: type[Schema], values: Mapping[str, Any], error: type[Error] = InputError) -> Schema:
     """Builds `schema` from `values`, or raises `error` naming each key at fault."""
     try:
         return schema.model_validate(values)
@@ -60,6 +58,4 @@ def _describe(fault: Mapping[str, Any]) -> str:
             return f"{key} is missing"
         case "value_error":
             return str(fault["ctx"]["error"])
-    return f"{key} cannot be {reprlib.repr(fault['input'])}: {fault['msg']}".replace(
-        ": Input", ": it"
-    )
+    return f"{key} cannot be {reprlib.repr(fault['input'])}: {fault['msg']}".replace(": Input", ": it")

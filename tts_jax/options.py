@@ -53,9 +53,7 @@ class EngineOptions(Options, frozen=True):
     @pydantic.model_validator(mode="after")
     def _tree_is_bounded(self) -> Self:
         if (size := (self.drafts or 1) * (self.draft_length or 1)) > MAX_DRAFTED_TOKENS:
-            raise ValueError(
-                f"drafts times draft_length is {size}; the limit is {MAX_DRAFTED_TOKENS}"
-            )
+            raise ValueError(f"drafts times draft_length is {size}; the limit is {MAX_DRAFTED_TOKENS}")
         return self
 
 

@@ -11,9 +11,7 @@ Rows = TypeVar("Rows")
 
 def where_rows(chosen: Bool[Array, " B"], new: Rows, old: Rows) -> Rows:
     """The `chosen` rows of `new`, and the other rows of `old`, in every array of a pytree."""
-    return jax.tree.map(
-        lambda x, y: jnp.where(chosen.reshape(-1, *[1] * (y.ndim - 1)), x, y), new, old
-    )
+    return jax.tree.map(lambda x, y: jnp.where(chosen.reshape(-1, *[1] * (y.ndim - 1)), x, y), new, old)
 
 
 def gather_rows(values: Shaped[Array, "B N ..."], indices: Int[Array, "B ..."]) -> Array:
@@ -21,9 +19,7 @@ def gather_rows(values: Shaped[Array, "B N ..."], indices: Int[Array, "B ..."]) 
     return jax.vmap(lambda row, index: row[index])(values, indices)
 
 
-def next_slots(
-    lengths: Int[Array, " B"], counts: Int[Array, " B"], width: int
-) -> Int[Array, "B W"]:
+def next_slots(lengths: Int[Array, " B"], counts: Int[Array, " B"], width: int) -> Int[Array, "B W"]:
     """Where to append `counts` entries of a block. The rest point past any buffer, to be dropped."""
     offsets = jnp.arange(width)
     return offsets + jnp.where(offsets < counts[:, None], lengths[:, None], 2**30)

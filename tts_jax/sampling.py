@@ -38,6 +38,10 @@ class Sampling(NamedTuple):
     max_tokens: ArrayLike = 2**30
     end_tokens: ArrayLike = NO_TOKEN
 
+    @property
+    def is_greedy(self) -> Array:
+        return jnp.equal(self.temperature, 0)
+
     def per_row(self, batch: int) -> Self:
         """The same settings as arrays with a leading axis of rows."""
 
@@ -77,7 +81,7 @@ def probabilities(
         mass = jnp.where(mass >= sampling.min_p, mass, 0)
 
     best = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
-    return jnp.where(jnp.greater(sampling.temperature, 0), mass / mass.sum(-1, keepdims=True), best)
+    return jnp.where(sampling.is_greedy, best, mass / mass.sum(-1, keepdims=True))
 
 
 def sample(key: PRNGKeyArray, mass: Float[Array, " V"]) -> Int[Array, ""]:
@@ -103,9 +107,7 @@ def _penalise(
 
     def seen_since(start: ArrayLike) -> Array:
         slots = jnp.arange(transcript.capacity)
-        tokens = jnp.where(
-            (slots >= start) & (slots < transcript.lengths), transcript.tokens, NO_TOKEN
-        )
+        tokens = jnp.where((slots >= start) & (slots < transcript.lengths), transcript.tokens, NO_TOKEN)
         committed = mark(jnp.zeros(logits.shape[-1], bool), tokens)
         return jax.vmap(mark, (None, 0))(committed, drafted)
 

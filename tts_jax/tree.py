@@ -7,13 +7,8 @@ V tokens in the vocabulary, T slots in a cache, H hidden units, S rounds between
 from typing import Literal, Self
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Int
-
-from tts_jax.rows import gather_rows
-
-Kind = Literal["independent", "ranked"]
+from jaxtyping import Array, Bool, Int, Shaped
 
 
 @struct.dataclass
@@ -24,36 +19,44 @@ class Tree:
         tokens: The token at each node.
         parents: Each node's parent, which comes before it. The root is its own parent.
         valid: False at nodes that only fill the fixed shape.
+        routes: For drafts that were sampled independently, the nodes along each one from the root,
+            and 0 after its end. None for tokens that were chosen in any other way.
         depth: The most tokens on any path below the root.
-        kind: "independent" for drafts sampled one by one and laid out by `from_drafts`, which any
-            rule can verify; "ranked" for tokens chosen in any other way, which are matched.
     """
 
     tokens: Int[Array, "*B N"]
     parents: Int[Array, "*B N"]
     valid: Bool[Array, "*B N"]
+    routes: Int[Array, "*B K L+1"] | None
     depth: int = struct.field(pytree_node=False)
-    kind: Kind = struct.field(pytree_node=False)
 
     @classmethod
     def from_drafts(
-        cls,
-        root: Int[Array, " B"],
-        drafts: Int[Array, "B K L"],
-        lengths: Int[Array, "B K"],
-        kind: Kind,
+        cls, root: Int[Array, ""], drafts: Int[Array, "K L"], lengths: Int[Array, " K"], size: int
     ) -> Self:
-        """Hangs K chains from the root, one after the other, each valid up to its length."""
-        batch, count, depth = drafts.shape
-        parents = np.pad(draft_paths(count, depth)[:, :-1].ravel(), (1, 0))
-        valid = jnp.arange(depth) < lengths[..., None]
+        """Merges one row's drafts where they share a prefix. `size` nodes must be enough."""
+        count, depth = drafts.shape
+        drafted = jnp.arange(depth) < lengths[:, None]
+        differences = jnp.cumsum((drafts[:, None] != drafts) | ~drafted, axis=-1)
+        originals = (differences == 0).argmax(1)
+        is_new = drafted & (originals == jnp.arange(count)[:, None])
+
+        numbers = is_new.cumsum().reshape(count, depth)
+        nodes = jnp.where(drafted, jnp.take_along_axis(numbers, originals, axis=0), 0)
+        routes = jnp.pad(nodes, ((0, 0), (1, 0)))
+        slots = jnp.where(is_new, nodes, size)
         return cls(
-            tokens=jnp.concatenate([root[:, None], drafts.reshape(batch, -1)], axis=1),
-            parents=jnp.broadcast_to(parents, (batch, parents.size)),
-            valid=jnp.pad(valid.reshape(batch, -1), ((0, 0), (1, 0)), constant_values=True),
+            tokens=jnp.full(size, root, jnp.int32).at[slots].set(drafts, mode="drop"),
+            parents=jnp.zeros(size, jnp.int32).at[slots].set(routes[:, :-1], mode="drop"),
+            valid=jnp.arange(size) <= is_new.sum(),
+            routes=routes,
             depth=depth,
-            kind=kind,
         )
+
+    @property
+    def kind(self) -> Literal["independent", "ranked"]:
+        """Any rule can verify independent drafts. A ranked tree can only be matched."""
+        return "ranked" if self.routes is None else "independent"
 
     def ancestry(self) -> Bool[Array, "*B N N"]:
         """Whether node j is node i or one of its ancestors, at [i, j]."""
@@ -68,13 +71,41 @@ class Tree:
     def depths(self) -> Int[Array, "*B N"]:
         return self.ancestry().sum(-1) - 1
 
-    def path_to(self, node: Int[Array, " B"]) -> Int[Array, "B depth+1"]:
-        """The nodes from the root down to `node`, then the root again as padding."""
-        on_path = gather_rows(self.ancestry(), node)
-        at_depth = self.depths()[:, None, :] == jnp.arange(self.depth + 1)[:, None]
-        return jnp.argmax(on_path[:, None, :] & at_depth, axis=-1)
+    def children(self) -> Bool[Array, "*B N N"]:
+        """Whether node j is a valid child of node i, at [i, j]."""
+        nodes = jnp.arange(self.parents.shape[-1])
+        return (self.parents[..., None, :] == nodes[:, None]) & (self.valid & (nodes > 0))[..., None, :]
+
+    def descend(self, inviting: Bool[Array, " N"]) -> Int[Array, ""]:
+        """Where one row's walk from the root ends, if it always takes the first inviting child."""
+        open_to = self.children() & inviting
+        steps = jnp.where(open_to.any(-1), open_to.argmax(-1), jnp.arange(inviting.size))
+        for _ in range(self.depth.bit_length()):
+            steps = steps[steps]
+        return steps[0]
+
+    def continuation(
+        self, node: Int[Array, ""], token: Int[Array, ""]
+    ) -> tuple[Int[Array, " depth+1"], Int[Array, " depth+1"], Int[Array, ""]]:
+        """One row's path from the root to `node`, the token after each node of it, and its length."""
+        places, on_path = jnp.arange(self.depth + 1), self.ancestry()[node]
+        path = jnp.argmax(on_path & (self.depths() == places[:, None]), axis=-1)
+        length = on_path.sum()
+        return path, jnp.where(places + 1 < length, jnp.roll(self.tokens[path], -1), token), length
+
+    def next_nodes(self) -> Int[Array, "N K"]:
+        """Where each draft of one row goes from each node; 0 if it does not go on from there."""
+        assert self.routes is not None, "only independent drafts have routes"
+        is_at = self.routes[:, :-1] == jnp.arange(self.tokens.size)[:, None, None]
+        return jnp.where(is_at, self.routes[:, 1:], 0).sum(-1)
+
+    def by_node(self, values: Shaped[Array, "K L+1 V"] | Shaped[Array, "K L V"]) -> Shaped[Array, "N V"]:
+        """Rearranges one row's values for each prefix of each draft, using a prefix's first copy."""
+        assert self.routes is not None, "only independent drafts have routes"
+        is_at = self.routes[:, : values.shape[1]].ravel() == jnp.arange(self.tokens.size)[:, None]
+        return values.reshape(-1, values.shape[-1])[is_at.argmax(-1)]
 
 
-def draft_paths(count: int, depth: int) -> Int[np.ndarray, "K L+1"]:
-    """The nodes along each draft of `Tree.from_drafts`, the root included."""
-    return np.pad(1 + np.arange(count * depth).reshape(count, depth), ((0, 0), (1, 0)))
+def first_copies(drafts: Int[Array, "B K L"]) -> Int[Array, "B K"]:
+    """For each draft, the first one in its row that has the same tokens."""
+    return (drafts[:, :, None] == drafts[:, None]).all(-1).argmax(-1)

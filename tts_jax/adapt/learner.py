@@ -14,9 +14,9 @@ from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
 from tts_jax.drafters.base import Proposal, Weights
 from tts_jax.errors import InputError
 from tts_jax.models.language_model import Tensors
-from tts_jax.rows import gather_rows, where_rows
+from tts_jax.rows import where_rows
 
-Replay = Callable[[Weights, Any], Float[Array, "B S N-1 V"]]
+Replay = Callable[[Weights, Any], Float[Array, "B S N V"]]
 
 
 class Adapter(NamedTuple):
@@ -46,7 +46,7 @@ class Examples(NamedTuple):
     record: Any
     target: Summary
     drafted: Summary | None
-    importance: Float[Array, "B N-1"]
+    importance: Float[Array, "B N"]
 
 
 class UpdateInfo(NamedTuple):
@@ -105,14 +105,13 @@ class Learner:
         """Labels every drafted position, rejected or not, with the target's distribution there."""
         tree, draft_logits = proposal.tree, proposal.logits
         assert draft_logits is not None, "a trainable drafter returns its logits"
-        labels = gather_rows(target_logits, tree.parents[:, 1:])
         decay = depth_decay if self.depth_decay is None else self.depth_decay
-        importance = decay ** (tree.depths()[:, 1:] - 1)
+        drawn_from = tree.children().any(-1) & live[:, None]
         return Examples(
             record=proposal.record,
-            target=Summary.of(jnp.where(jnp.isneginf(draft_logits), -jnp.inf, labels)),
+            target=Summary.of(jnp.where(jnp.isneginf(draft_logits), -jnp.inf, target_logits)),
             drafted=Summary.of(draft_logits) if self.proximity else None,
-            importance=jnp.where(tree.valid[:, 1:] & live[:, None], importance, 0),
+            importance=jnp.where(drawn_from, decay ** tree.depths(), 0),
         )
 
     def objective(
@@ -142,9 +141,7 @@ class Learner:
             return losses.sum() / (jnp.maximum(taught.sum(), 1) if shared else 1), losses
 
         @jax.vmap
-        def descend(
-            gradient: Tensors, state: optax.OptState, parameters: Tensors
-        ) -> tuple[Any, Array]:
+        def descend(gradient: Tensors, state: optax.OptState, parameters: Tensors) -> tuple[Any, Array]:
             changes, state = optimizer.update(gradient, state, parameters)
             stepped = (optax.apply_updates(parameters, changes), state)
             return stepped, jnp.isfinite(optax.tree.sum(stepped))

@@ -23,9 +23,7 @@ class Summary(NamedTuple):
     def of(cls, logits: Float[Array, "... V"]) -> Self:
         probs = jax.nn.softmax(logits)
         # XLA's CPU top-k sorts the whole vocabulary unless its input is a matrix.
-        kept, tokens = jax.lax.top_k(
-            probs.reshape(-1, probs.shape[-1]), min(KEPT_TOKENS, probs.shape[-1])
-        )
+        kept, tokens = jax.lax.top_k(probs.reshape(-1, probs.shape[-1]), min(KEPT_TOKENS, probs.shape[-1]))
         remainder = 1 - kept.sum(-1, keepdims=True)
         remainder = jnp.where(remainder > _SMALLEST_REMAINDER, remainder, 0)
         parts = (tokens, jnp.concatenate([kept, remainder], axis=-1))

@@ -72,18 +72,14 @@ class SavedAdapter:
             with ocp.StandardCheckpointer() as checkpointer:
                 return checkpointer.restore(self.folder.resolve(), expected)
         except Exception as error:  # TensorStore's failures have no common type.
-            raise CheckpointError(
-                f"the adapter {self.folder} is damaged: {error!s:.200}"
-            ) from error
+            raise CheckpointError(f"the adapter {self.folder} is damaged: {error!s:.200}") from error
 
 
 def save(folder: Path, parameters: Tensors, manifest: Manifest) -> None:
     """Writes a new folder, which appears whole or not at all."""
     try:
         with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(
-                folder.resolve(), parameters, custom_metadata=manifest.model_dump(mode="json")
-            )
+            checkpointer.save(folder.resolve(), parameters, custom_metadata=manifest.model_dump(mode="json"))
     except (OSError, ValueError) as error:
         raise CheckpointError(f"cannot save the adapter to {folder}: {error}") from error
 

@@ -35,9 +35,7 @@ class Checkpoint:
     @property
     def end_tokens(self) -> set[int]:
         named = [config.get("eos_token_id") for config in (self._config, self._generation)]
-        return {token for ids in named for token in (ids if isinstance(ids, list) else [ids])} - {
-            None
-        }
+        return {token for ids in named for token in (ids if isinstance(ids, list) else [ids])} - {None}
 
     @functools.cached_property
     def files(self) -> TensorFiles:

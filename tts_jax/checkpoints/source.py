@@ -67,11 +67,7 @@ class Source:
 
 def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repository, revision=revision, allow_patterns=[*files]
-            )
-        )
+        return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=[*files]))
     except (OSError, hub_errors.HFValidationError) as error:
         raise CheckpointError(_explain(error, repository, revision)) from error
 

@@ -76,9 +76,7 @@ def _require_new(path: Path) -> None:
     if os.path.lexists(path):
         raise InputError(f"{path} exists already; remove it or choose another name")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise InputError(
-            f"cannot write {path}: {path.parent} is not a folder that can be written to"
-        )
+        raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
 
 
 def _read_records(command: CommandOptions) -> list[Record]:

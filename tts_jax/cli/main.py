@@ -21,29 +21,21 @@ def main() -> None:
 
 def _flags(panel: str) -> Any:
     def flag(description: str, *names: str, default: str | bool = False, **more: Any) -> Any:
-        return typer.Option(
-            *names, help=description, show_default=default, rich_help_panel=panel, **more
-        )
+        return typer.Option(*names, help=description, show_default=default, rich_help_panel=panel, **more)
 
     return flag
 
 
-_io, _models, _sampling, _speculation = map(
-    _flags, ("Input and output", "Models", "Sampling", "Speculation")
-)
+_io, _models, _sampling, _speculation = map(_flags, ("Input and output", "Models", "Sampling", "Speculation"))
 _MODEL, _DEVICE = "the model's", "by device"
 
 
 @app.command()
 def generate(
     context: typer.Context,
-    prompt: Annotated[
-        str | None, typer.Argument(help="The prompt, or - for standard input.")
-    ] = None,
+    prompt: Annotated[str | None, typer.Argument(help="The prompt, or - for standard input.")] = None,
     prompts: Annotated[Path | None, _io("A JSON Lines file of prompts.")] = None,
-    prompt_field: Annotated[
-        str | None, _io("The field of each record that holds its prompt.")
-    ] = None,
+    prompt_field: Annotated[str | None, _io("The field of each record that holds its prompt.")] = None,
     config: Annotated[Path | None, _io("A TOML run file. Flags override it.")] = None,
     raw: Annotated[bool | None, _io("Skip the chat template.", "--raw/--no-raw")] = None,
     system: Annotated[str | None, _io("A system prompt.")] = None,
@@ -60,9 +52,7 @@ def generate(
     ] = None,
     dtype: Annotated[str | None, _models("float32 or bfloat16.", default=_DEVICE)] = None,
     batch_size: Annotated[int | None, _models("Prompts decoded at once.", default=_DEVICE)] = None,
-    temperature: Annotated[
-        float | None, _sampling("0 is greedy.", default="the model's, else 0.7")
-    ] = None,
+    temperature: Annotated[float | None, _sampling("0 is greedy.", default="the model's, else 0.7")] = None,
     top_k: Annotated[int | None, _sampling("0 is off.", default=_MODEL)] = None,
     top_p: Annotated[float | None, _sampling("1 is off.", default=_MODEL)] = None,
     min_p: Annotated[float | None, _sampling("0 is off.", default=_MODEL)] = None,
@@ -71,31 +61,19 @@ def generate(
     seed: Annotated[int | None, _sampling("Repeats a run.", default="random")] = None,
     samples: Annotated[int | None, _sampling("Answers per prompt.", default="1")] = None,
     max_tokens: Annotated[int | None, _sampling("The longest answer.", default="32768")] = None,
-    stop: Annotated[
-        list[str] | None, _sampling("End the answer before this text. Repeats.")
-    ] = None,
+    stop: Annotated[list[str] | None, _sampling("End the answer before this text. Repeats.")] = None,
     ignore_eos: Annotated[bool | None, _sampling("Go on past end tokens.")] = None,
-    verify: Annotated[
-        str | None, _speculation("spectr-gbv or token.", default="spectr-gbv")
-    ] = None,
+    verify: Annotated[str | None, _speculation("spectr-gbv or token.", default="spectr-gbv")] = None,
     drafts: Annotated[int | None, _speculation("K, drafts per round.", default=_DEVICE)] = None,
-    draft_length: Annotated[
-        int | None, _speculation("L, tokens per draft.", default=_DEVICE)
-    ] = None,
+    draft_length: Annotated[int | None, _speculation("L, tokens per draft.", default=_DEVICE)] = None,
     stride: Annotated[int | None, _speculation("S, rounds per update.", default=_DEVICE)] = None,
-    adapt: Annotated[
-        str | None, _speculation("Train the drafter: auto, on or off.", default="auto")
-    ] = None,
+    adapt: Annotated[str | None, _speculation("Train the drafter: auto, on or off.", default="auto")] = None,
     adapt_scope: Annotated[
         str | None, _speculation("One adapter per run or per request.", default="run")
     ] = None,
-    learning_rate: Annotated[
-        float | None, _speculation("Adam's step size.", default="3e-4")
-    ] = None,
+    learning_rate: Annotated[float | None, _speculation("Adam's step size.", default="3e-4")] = None,
     adapter: Annotated[Path | None, _speculation("Start from a saved adapter.")] = None,
-    save_adapter: Annotated[
-        Path | None, _speculation("Save what was learned to a new folder.")
-    ] = None,
+    save_adapter: Annotated[Path | None, _speculation("Save what was learned to a new folder.")] = None,
 ) -> None:
     """Answer a prompt, or a file of prompts."""
     from tts_jax.cli import generate as command

@@ -55,9 +55,7 @@ def read_run_file(path: Path) -> dict[str, Any]:
 def _grouped(values: Mapping[str, Any]) -> RunOptions:
     known = _keys(EngineOptions) | _keys(GenerationOptions) | _keys(CommandOptions)
     if unknown := sorted(values.keys() - known):
-        guess = "".join(
-            f"; did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], known, 1)
-        )
+        guess = "".join(f"; did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], known, 1))
         raise InputError(f"unknown key {unknown[0]!r}{guess}")
 
     def share_of(group: type[Options]) -> Any:

@@ -40,6 +40,24 @@ class Observation(NamedTuple):
     counts: Int[Array, " B"]
 
 
+class Shape(NamedTuple):
+    """The size of a round.
+
+    Attributes:
+        drafts: K.
+        length: L.
+        nodes: The most drafted tokens that the target reads. Drafts share the nodes of a common
+            prefix, so with fewer than K·L the tree is long on easy text and wide on hard text.
+        min_gain: Drafting ends once another step promises fewer accepted tokens than this. That
+            saves time on a CPU; on an accelerator, a loop of unknown length stalls the host.
+    """
+
+    drafts: int
+    length: int
+    nodes: int
+    min_gain: float = 0.0
+
+
 class Drawn(NamedTuple):
     """The next token of each draft.
 
@@ -47,11 +65,13 @@ class Drawn(NamedTuple):
         tokens: The tokens drawn.
         probs: The distributions that they came from, over the target's vocabulary.
         logits: The drafter's logits over that vocabulary, before any sampling setting.
+        promise: A guess at the chance that the target accepts each token.
     """
 
     tokens: Int[Array, "B K"]
     probs: Float[Array, "B K V"]
     logits: Float[Array, "B K V"]
+    promise: Float[Array, "B K"]
 
 
 Draw = Callable[[Float[Array, "B K V"], Int[Array, "B K L"], Int[Array, ""]], Drawn]
@@ -59,28 +79,27 @@ Draw = Callable[[Float[Array, "B K V"], Int[Array, "B K L"], Int[Array, ""]], Dr
 
 
 class Order(NamedTuple):
-    """What the engine asks of a drafter: `drafts` drafts of `length` tokens for the `live` rows."""
+    """What the engine asks of a drafter: a tree of this shape for each `live` row."""
 
-    drafts: int
-    length: int
+    shape: Shape
     vocabulary: int
     live: Bool[Array, " B"]
     draw: Draw
 
 
 class Proposal(NamedTuple):
-    """A drafter's answer. Entry j of `probs` and `logits` is what node j + 1 was drawn from.
+    """A drafter's answer.
 
     Attributes:
         tree: The candidates.
-        probs: For the rule. Only an independent tree needs them.
-        logits: For the learner. Only a trainable drafter needs them.
+        probs: What each node's children were drawn from. Only independent drafts need them.
+        logits: The same before any sampling setting. Only a trainable drafter needs them.
         record: Whatever `replay` needs to compute `logits` again, with rows on the leading axis.
     """
 
     tree: Tree
-    probs: Float[Array, "B N-1 V"] | None = None
-    logits: Float[Array, "B N-1 V"] | None = None
+    probs: Float[Array, "B N V"] | None = None
+    logits: Float[Array, "B N V"] | None = None
     record: Any = None
 
 
@@ -101,9 +120,7 @@ class Drafter(abc.ABC):
     def grow(self, state: Any, capacity: int) -> Any:
         return state
 
-    def observe(
-        self, weights: Weights, state: Any, transcript: Transcript, seen: Observation
-    ) -> Any:
+    def observe(self, weights: Weights, state: Any, transcript: Transcript, seen: Observation) -> Any:
         """Catches up with a transcript that has gained at most W tokens."""
         return state
 
@@ -123,5 +140,5 @@ class TrainableDrafter(Drafter):
         """The loss of a draft's token k, from 0, is weighted by `depth_decay ** k`."""
 
     @abc.abstractmethod
-    def replay(self, weights: Weights, state: Any, records: Any) -> Float[Array, "B S N-1 V"]:
+    def replay(self, weights: Weights, state: Any, records: Any) -> Float[Array, "B S N V"]:
         """The logits of S proposals under `weights`, from their records stacked on axis 1."""

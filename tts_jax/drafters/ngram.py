@@ -4,9 +4,8 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
-from tts_jax.drafters.base import Drafter, Order, Proposal, Weights
+from tts_jax.drafters.base import Drafter, Order, Proposal, Shape, Weights
 from tts_jax.transcript import Transcript
 from tts_jax.tree import Tree
 
@@ -23,10 +22,10 @@ class NgramDrafter(Drafter):
     def propose(
         self, weights: Weights, state: None, transcript: Transcript, order: Order
     ) -> tuple[None, Proposal]:
-        drafts, lengths = jax.vmap(lambda row: self._look_up(row, order))(transcript)
-        return state, Proposal(Tree.from_drafts(transcript.last_token(), drafts, lengths, "ranked"))
+        trees = jax.vmap(lambda row: self._look_up(row, order.shape))(transcript)
+        return state, Proposal(trees)
 
-    def _look_up(self, row: Transcript, order: Order) -> tuple[Int[Array, "K L"], Int[Array, " K"]]:
+    def _look_up(self, row: Transcript, shape: Shape) -> Tree:
         # A continuation that starts at a slot is as good as the tokens before it are long a match.
         slots = jnp.arange(row.capacity)
         matching, matched = slots < row.lengths, jnp.zeros_like(slots)
@@ -36,12 +35,17 @@ class NgramDrafter(Drafter):
             matched += matching
         merit = jnp.where(matched > 0, matched * row.capacity + slots, 0)
 
-        drafts, lengths = [], []
-        for _ in range(order.drafts):
+        drafts, lengths, spare_nodes = [], [], jnp.int32(shape.nodes)
+        for drafts_left in range(shape.drafts, 0, -1):
             start = merit.argmax()
             # A copy that reaches the end of the text goes on to copy itself.
             period = jnp.maximum(row.lengths - start, 1)
-            drafts.append(row.tokens[start + jnp.arange(order.length) % period])
-            lengths.append(jnp.where(merit[start] > 0, order.length, 0))
+            drafts.append(row.tokens[start + jnp.arange(shape.length) % period])
+            # Where nodes are short, a long match takes more than its even share of them.
+            share = jnp.clip(2 * matched[start], spare_nodes // drafts_left, spare_nodes)
+            lengths.append(jnp.where(merit[start] > 0, jnp.minimum(share, shape.length), 0))
+            spare_nodes -= lengths[-1]
             merit = jnp.where(row.tokens == row.tokens[start], 0, merit)
-        return jnp.stack(drafts), jnp.stack(lengths)
+        root = row.tokens[row.lengths - 1]
+        tree = Tree.from_drafts(root, jnp.stack(drafts), jnp.stack(lengths), 1 + shape.nodes)
+        return dataclasses.replace(tree, routes=None)

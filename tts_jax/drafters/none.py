@@ -15,5 +15,5 @@ class NoDrafter(Drafter):
         self, weights: Weights, state: None, transcript: Transcript, order: Order
     ) -> tuple[None, Proposal]:
         root = transcript.last_token()[:, None]
-        tree = Tree(root, jnp.zeros_like(root), jnp.ones_like(root, bool), depth=0, kind="ranked")
+        tree = Tree(root, jnp.zeros_like(root), jnp.ones_like(root, bool), routes=None, depth=0)
         return state, Proposal(tree)

@@ -6,9 +6,9 @@ from jaxtyping import Array, Float, Int, Key
 
 from tts_jax.drafters.base import Proposal
 from tts_jax.engine.state import RoundInfo, State, Status
-from tts_jax.rows import gather_rows
+from tts_jax.rows import where_rows
 from tts_jax.sampling import NO_TOKEN, probabilities
-from tts_jax.tree import draft_paths
+from tts_jax.tree import Tree
 from tts_jax.verify import Rule, match
 
 
@@ -23,41 +23,21 @@ def accept(
     tree = proposal.tree
     drafted = jnp.where(tree.ancestry(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
     target_probs = probabilities(logits, state.sampling, state.transcript, drafted)
-    node, last_token = _apply(rule, keys, proposal, target_probs)
-
-    path, accepted = tree.path_to(node), gather_rows(tree.depths(), node)
-    tokens = jnp.roll(gather_rows(tree.tokens, path), -1, axis=1)
-    tokens = jnp.where(jnp.arange(tree.depth + 1) < accepted[:, None], tokens, last_token[:, None])
+    verdict = jax.vmap(match)(keys, tree, target_probs)
+    if tree.kind == "independent":
+        assert proposal.probs is not None, "independent drafts come with their distributions"
+        sampled = jax.vmap(rule)(keys, tree, proposal.probs, target_probs)
+        verdict = where_rows(state.sampling.is_greedy, verdict, sampled)
+    path, tokens, counts = jax.vmap(Tree.continuation)(tree, *verdict)
 
     normalisers = jax.nn.logsumexp(logits, axis=-1)
     rows = jnp.arange(len(tokens))[:, None]
     logprobs = logits[rows, path, tokens] - normalisers[rows, path]
     failed = (tree.valid & ~jnp.isfinite(normalisers)).any(-1)
 
-    counts, status = _cut(state, tokens, jnp.where(failed, 0, accepted + 1))
+    counts, status = _cut(state, tokens, jnp.where(failed, 0, counts))
     status = jnp.where(state.live, jnp.where(failed, Status.FAILED, status), state.status)
     return path, RoundInfo(tokens, logprobs, counts, status)
-
-
-def _apply(
-    rule: Rule, keys: Key[Array, " B"], proposal: Proposal, target_probs: Float[Array, "B N V"]
-) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
-    """Each row's last accepted node, and the token after it."""
-    tree = proposal.tree
-    if tree.kind == "ranked":
-        return jax.vmap(match)(keys, tree, target_probs)
-
-    assert proposal.probs is not None, "independent drafts come with their distributions"
-    batch, size = tree.tokens.shape
-    paths = draft_paths((size - 1) // tree.depth, tree.depth)
-    verdict = jax.vmap(rule)(
-        keys,
-        tree.tokens[:, paths[:, 1:]],
-        proposal.probs.reshape(batch, len(paths), tree.depth, -1),
-        target_probs[:, paths],
-        tree.valid[:, paths[:, 1:]].sum(-1),
-    )
-    return jnp.asarray(paths)[verdict.draft, verdict.accepted], verdict.token
 
 
 def _cut(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, Key, PRNGKeyArray
 
 from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo
-from tts_jax.drafters.base import Drafter, Observation, Order, Proposal, TrainableDrafter, Weights
+from tts_jax.drafters.base import Drafter, Observation, Order, Proposal, Shape, TrainableDrafter, Weights
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.engine.acceptance import accept
 from tts_jax.engine.draw import draw
@@ -33,8 +33,7 @@ class Decoder:
     drafter: Drafter
     rule: Rule
     learner: Learner | None
-    drafts: int
-    draft_length: int
+    shape: Shape
     stride: int
 
     @property
@@ -93,7 +92,7 @@ class Decoder:
         """Asks the drafter for a tree."""
         vocabulary = self.target.config.vocab_size
         sampler = functools.partial(draw, state, _round_keys(state)[:, 0], vocabulary)
-        order = Order(self.drafts, self.draft_length, vocabulary, state.live, sampler)
+        order = Order(self.shape, vocabulary, state.live, sampler)
         adapted = self._adapted(weights, state)
         drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, order)
         return state._replace(drafter=drafter), proposal
@@ -104,17 +103,13 @@ class Decoder:
     ) -> tuple[State, RoundInfo, Examples | None]:
         """Scores the tree in one pass of the target, and commits the path that the rule accepts."""
         target = self.target.bind(weights.target)
-        reading = target.read(
-            Block.from_tree(proposal.tree, state.cache), state.cache, self.drafter.taps
-        )
+        reading = target.read(Block.from_tree(proposal.tree, state.cache), state.cache, self.drafter.taps)
         logits = target.logits(reading.hidden)
         path, info = accept(self.rule, _round_keys(state)[:, 1], state, proposal, logits)
 
         examples = None
         if self.learner and self.adapts:
-            examples = self.learner.examples(
-                proposal, logits, state.live, self._student.depth_decay
-            )
+            examples = self.learner.examples(proposal, logits, state.live, self._student.depth_decay)
 
         seen = Observation(gather_rows(reading.features, path), state.cache.lengths, info.counts)
         state = state._replace(
@@ -125,11 +120,10 @@ class Decoder:
         return self._observe(weights, state, seen), info, examples
 
     @jax.named_scope("update")
-    def update(
-        self, weights: Weights, state: State, examples: Examples
-    ) -> tuple[State, UpdateInfo]:
+    def update(self, weights: Weights, state: State, examples: Examples) -> tuple[State, UpdateInfo]:
         """Trains the drafter on the examples of any number of rounds, stacked on a leading axis."""
-        assert self.learner and state.adapter, "only a decoder with a learner updates"
+        assert self.learner is not None, "only a decoder with a learner updates"
+        assert state.adapter is not None
         adapter, info = self.learner.update(
             state.adapter,
             weights,
@@ -198,9 +192,7 @@ class Decoder:
 
     def grow(self, state: State, capacity: int) -> State:
         """Moves to larger buffers."""
-        tokens = jnp.pad(
-            state.transcript.tokens, ((0, 0), (0, capacity - state.transcript.capacity))
-        )
+        tokens = jnp.pad(state.transcript.tokens, ((0, 0), (0, capacity - state.transcript.capacity)))
         return state._replace(
             transcript=state.transcript._replace(tokens=tokens),
             cache=state.cache.grow(capacity),
@@ -219,9 +211,7 @@ class Decoder:
 
     def _observe(self, weights: Weights, state: State, seen: Observation) -> State:
         adapted = self._adapted(weights, state)
-        return state._replace(
-            drafter=self.drafter.observe(adapted, state.drafter, state.transcript, seen)
-        )
+        return state._replace(drafter=self.drafter.observe(adapted, state.drafter, state.transcript, seen))
 
 
 def decoder(
@@ -233,6 +223,8 @@ def decoder(
     drafts: int = 1,
     draft_length: int = 5,
     stride: int = 5,
+    nodes: int | None = None,
+    min_gain: float = 0.0,
 ) -> Decoder:
     """Composes a decoder.
 
@@ -244,17 +236,25 @@ def decoder(
         drafts: K, the drafts in a round.
         draft_length: L, the tokens in a draft.
         stride: S, the rounds in a step, and so between two updates.
+        nodes: The most drafted tokens that the target reads in a round; K·L unless given.
+        min_gain: Ends drafting once another step promises fewer accepted tokens than this.
     """
-    if min(drafts, draft_length, stride) < 1:
-        raise InputError(
-            f"K, L and S must be at least 1, not {drafts}, {draft_length} and {stride}"
-        )
+    nodes = drafts * draft_length if nodes is None else nodes
+    for name, size in {
+        "drafts": drafts,
+        "draft_length": draft_length,
+        "stride": stride,
+        "nodes": nodes,
+    }.items():
+        if size < 1:
+            raise InputError(f"{name} must be at least 1, not {size}")
     if isinstance(rule, str) and rule not in RULES:
         raise InputError(f"unknown rule {rule!r}; choose from {', '.join(RULES)}")
     if learner and not isinstance(drafter, TrainableDrafter):
         raise InputError("a learner needs a drafter with weights to train")
     chosen = RULES[rule] if isinstance(rule, str) else rule
-    return Decoder(target, drafter or NoDrafter(), chosen, learner, drafts, draft_length, stride)
+    shape = Shape(drafts, draft_length, nodes, min_gain)
+    return Decoder(target, drafter or NoDrafter(), chosen, learner, shape, stride)
 
 
 def _row_keys(key: PRNGKeyArray, batch: int) -> Key[Array, " B"]:

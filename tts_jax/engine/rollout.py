@@ -56,14 +56,10 @@ def rollout(
     The other arguments are those of `Decoder.init`. `sampling.max_tokens` can end a row sooner.
     """
     batch, width = jnp.shape(tokens)
-    sampling = sampling._replace(
-        max_tokens=jnp.minimum(jnp.asarray(sampling.max_tokens), max_tokens)
-    )
+    sampling = sampling._replace(max_tokens=jnp.minimum(jnp.asarray(sampling.max_tokens), max_tokens))
     # The drafter keeps unverified tokens past the end of the text.
-    capacity = width + max_tokens + decoder.drafts * decoder.draft_length
-    state = decoder.init(
-        weights, key, tokens, lengths, sampling, capacity=capacity, adapter=adapter
-    )
+    capacity = width + max_tokens + decoder.shape.drafts * decoder.shape.length
+    state = decoder.init(weights, key, tokens, lengths, sampling, capacity=capacity, adapter=adapter)
 
     def count(tally: _Tally, info: RoundInfo) -> tuple[_Tally, None]:
         logprobs = append_rows(tally.logprobs, tally.lengths, info.logprobs, info.counts)

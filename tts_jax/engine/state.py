@@ -42,9 +42,7 @@ class State(NamedTuple):
     @property
     def live(self) -> Bool[Array, " B"]:
         """The rows that can commit a token. A running row whose cache is full waits for `grow`."""
-        return (self.status == Status.RUNNING) & (
-            self.transcript.lengths < self.transcript.capacity
-        )
+        return (self.status == Status.RUNNING) & (self.transcript.lengths < self.transcript.capacity)
 
     @property
     def tokens_left(self) -> Int[Array, " B"]:

@@ -37,11 +37,19 @@ class Attention(nnx.Module):
         )
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        fresh = KeyValues(
-            rotate(keys).astype(cached.keys.dtype), values.astype(cached.values.dtype)
-        )
+        fresh = KeyValues(rotate(keys).astype(cached.keys.dtype), values.astype(cached.values.dtype))
         mixed = attend(rotate(queries), (cached, block.sees_cache), (fresh, block.sees_block))
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(batch, size, -1)), fresh
+        return self.o_proj(mixed.swapaxes(1, 2).reshape(batch, size, -1)), _after(mixed, fresh)
+
+
+def _after(mixed: Float[Array, "B heads N D"], fresh: KeyValues) -> KeyValues:
+    """The same entries, unless attention gave NaN, made to depend on the read of the cache.
+
+    XLA copies a whole cache unless its write provably follows its read, and it drops
+    `optimization_barrier` before it decides.
+    """
+    spoiled = jnp.isnan(mixed[:, :1, :, :1])
+    return jax.tree.map(lambda entries: jnp.where(spoiled, jnp.nan, entries), fresh)
 
 
 def attend(

@@ -37,9 +37,7 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
         default_factory=lambda fields: fields.get("num_attention_heads", 1)
     )
     head_dim: PositiveInt = pydantic.Field(
-        default_factory=lambda fields: (
-            fields.get("hidden_size", 1) // fields.get("num_attention_heads", 1)
-        )
+        default_factory=lambda fields: fields.get("hidden_size", 1) // fields.get("num_attention_heads", 1)
     )
     max_position_embeddings: PositiveInt
     rope_parameters: Rope

@@ -48,26 +48,20 @@ class LanguageModel:
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raises unless `shapes` are exactly those of this model's tensors."""
-        unused = [
-            name for name in shapes.keys() - self.shapes if not self.config.is_redundant(name)
-        ]
+        unused = [name for name in shapes.keys() - self.shapes if not self.config.is_redundant(name)]
         for fault, names in (("missing", self.shapes.keys() - shapes), ("unexpected", unused)):
             if names:
                 more = f" and {len(names) - 1} more" if len(names) > 1 else ""
                 raise CheckpointError(f"{fault} tensor {min(names)}{more}")
         for name, shape in self.shapes.items():
             if shapes[name] != shape:
-                raise CheckpointError(
-                    f"{name} has shape {shapes[name]}, but the config says {shape}"
-                )
+                raise CheckpointError(f"{name} has shape {shapes[name]}, but the config says {shape}")
 
     def bind(self, tensors: Tensors) -> Transformer:
         """The Flax module with these weights, which are not copied."""
         self.check({name: tensor.shape for name, tensor in tensors.items()})
         graph, state = self._structure
-        return nnx.merge(
-            graph, nnx.map_state(lambda path, _: nnx.Param(tensors[_name(path)]), state)
-        )
+        return nnx.merge(graph, nnx.map_state(lambda path, _: nnx.Param(tensors[_name(path)]), state))
 
     def empty_cache(self, tensors: Tensors, batch: int, capacity: int) -> Cache:
         config = self.config

@@ -22,8 +22,10 @@ class Embedding(Linear):
     """A table of tokens, which also serves as the output head of a tied model."""
 
     def lookup(self, tokens: Int[Array, "B N"]) -> Float[Array, "B N H"]:
+        # Without the barrier, XLA on a CPU widens the whole table ahead of any loop around this.
+        table, tokens = jax.lax.optimization_barrier((self.weight[...], tokens))
         # Clipping lets a drafter read ids that only its target has rows for.
-        return jnp.take(self.weight[...], tokens, axis=0, mode="clip").astype(jnp.float32)
+        return jnp.take(table, tokens, axis=0, mode="clip").astype(jnp.float32)
 
 
 class RMSNorm(nnx.Module):

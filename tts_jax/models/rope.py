@@ -16,9 +16,7 @@ class Rotation(NamedTuple):
 
     def __call__(self, heads: Float[Array, "B heads N D"]) -> Float[Array, "B heads N D"]:
         low, high = jnp.split(heads, 2, axis=-1)
-        return jnp.concatenate(
-            [low * self.cos - high * self.sin, high * self.cos + low * self.sin], -1
-        )
+        return jnp.concatenate([low * self.cos - high * self.sin, high * self.cos + low * self.sin], -1)
 
 
 class Rope(pydantic.BaseModel, frozen=True):

@@ -75,18 +75,14 @@ class Answer:
         """Takes in this answer's row of a step, as far as the answer goes."""
         if info.update is not None:
             self.stats.updates += int(info.update.applied[row])
-        for tokens, logprobs, count, status in zip(
-            *(field[:, row] for field in info.rounds), strict=True
-        ):
+        for tokens, logprobs, count, status in zip(*(field[:, row] for field in info.rounds), strict=True):
             if status == Status.FAILED:
                 raise NumericalError(
                     f"the target's logits are not finite after {self.stats.tokens} tokens; "
                     "its weights may be damaged"
                 )
             self.stats.rounds += int(count > 0)
-            for token, logprob in zip(
-                tokens[:count].tolist(), logprobs[:count].tolist(), strict=True
-            ):
+            for token, logprob in zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True):
                 self._add(token, logprob)
                 if self.finish_reason:
                     self._pieces.append(self._stream.flush())

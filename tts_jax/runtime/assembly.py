@@ -3,7 +3,7 @@
 from tts_jax.adapt.learner import Learner, clipped_adam
 from tts_jax.adapt.losses import LOSSES
 from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
-from tts_jax.drafters.base import Drafter
+from tts_jax.drafters.base import Drafter, Shape
 from tts_jax.drafters.model import ModelDrafter
 from tts_jax.drafters.ngram import NgramDrafter
 from tts_jax.drafters.none import NoDrafter
@@ -26,23 +26,32 @@ def assemble(
     """`drafter` is a model or a weightless drafter's name; `saved` is the kind of a loaded adapter."""
     if isinstance(drafter, str):
         if options.adapt == "on" or options.adapter:
-            raise InputError(
-                f"the drafter {drafter!r} has no weights to adapt; name a model as the drafter"
-            )
+            raise InputError(f"the drafter {drafter!r} has no weights to adapt; name a model as the drafter")
         chosen, learner = WEIGHTLESS_DRAFTERS[drafter], None
     else:
-        chosen = ModelDrafter(drafter, 0.0 if options.draft_length else device.min_confidence)
-        learner = _learner(options, device, saved)
+        chosen, learner = ModelDrafter(drafter), _learner(options, device, saved)
     trains = learner is not None and learner.optimizer is not None
+    shape = _shape(options, device.shape)
     return decoder(
         target,
         chosen,
         rule=options.verify,
         learner=learner,
-        drafts=options.drafts or device.drafts,
-        draft_length=options.draft_length or device.draft_length,
+        drafts=shape.drafts,
+        draft_length=shape.length,
+        nodes=shape.nodes,
+        min_gain=shape.min_gain,
         stride=options.stride or (device.stride if trains else device.frozen_stride),
     )
+
+
+def _shape(options: EngineOptions, default: Shape) -> Shape:
+    """A K or L that is given is obeyed in full. The other then fills the default's nodes."""
+    if not (options.drafts or options.draft_length):
+        return default
+    length = options.draft_length or max(1, default.nodes // (options.drafts or 1))
+    drafts = options.drafts or max(1, min(default.drafts, default.nodes // length))
+    return Shape(drafts, length, drafts * length)
 
 
 def _learner(
@@ -55,9 +64,7 @@ def _learner(
     if full and options.adapt_scope == "request" and device.batch_size > 1:
         raise InputError("full weights under scope 'request' need a batch size of 1")
     return Learner(
-        optimizer=clipped_adam(
-            options.learning_rate or defaults.LEARNING_RATES["full" if full else "lora"]
-        ),
+        optimizer=clipped_adam(options.learning_rate or defaults.LEARNING_RATES["full" if full else "lora"]),
         trains=trains,
         loss=LOSSES[options.adapt_loss],
         proximity=options.adapt_proximity,

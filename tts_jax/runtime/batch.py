@@ -53,9 +53,7 @@ class Batch:
             stack_sampling(rows),
             adapter,
         )
-        empty = programs.get(
-            "the cache", _empty, *arguments, decoder=decoder, capacity=self._bucket()
-        )
+        empty = programs.get("the cache", _empty, *arguments, decoder=decoder, capacity=self._bucket())
         self._require_memory(empty)
         self._state: State = empty(*arguments)
 
@@ -66,16 +64,12 @@ class Batch:
     def prefill(self) -> None:
         width = self._device.prefill_chunk
         chunks = -(-self._lengths.max() // width)
-        tokens = np.stack(
-            [np.pad(np.int32(p), (0, chunks * width - len(p))) for p in self._prompts]
-        )
+        tokens = np.stack([np.pad(np.int32(p), (0, chunks * width - len(p))) for p in self._prompts])
         arguments = (self._weights, self._state, tokens[:, :width], self._lengths)
         extend = self._programs.get("prefill", _extend, *arguments, decoder=self._decoder)
         for start in range(0, chunks * width, width):
             counts = np.clip(self._lengths - start, 0, width, dtype=np.int32)
-            self._state = extend(
-                self._weights, self._state, tokens[:, start : start + width], counts
-            )
+            self._state = extend(self._weights, self._state, tokens[:, start : start + width], counts)
         jax.block_until_ready(self._state)
 
     def steps(self) -> Iterator[StepInfo]:
@@ -101,18 +95,16 @@ class Batch:
 
     def _bucket(self) -> int:
         """The power of two that holds all that the steps not yet read may add."""
-        decoder = self._decoder
-        rounds = decoder.stride * (1 + self._device.runs_ahead)
-        headroom = rounds * (decoder.draft_length + 1) + decoder.drafts * decoder.draft_length
+        shape = self._decoder.shape
+        rounds = self._decoder.stride * (1 + self._device.runs_ahead)
+        headroom = rounds * (shape.length + 1) + shape.drafts * shape.length
         needed = np.minimum(self._lengths + headroom, self._final_lengths)[~self._ended].max()
         return max(SMALLEST_BUCKET, 1 << int(needed - 1).bit_length())
 
     def _grow(self) -> bool:
         if (capacity := self._bucket()) <= self._state.transcript.capacity:
             return False
-        grow = self._programs.get(
-            "the cache", _grow, self._state, decoder=self._decoder, capacity=capacity
-        )
+        grow = self._programs.get("the cache", _grow, self._state, decoder=self._decoder, capacity=capacity)
         self._require_memory(grow)
         self._state = grow(self._state)
         return True

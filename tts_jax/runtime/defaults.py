@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tts_jax import hardware
+from tts_jax.drafters.base import Shape
 
 PARTNERS = {
     "huggingfacetb/smollm2-1.7b-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -29,9 +30,7 @@ class DeviceDefaults(NamedTuple):
     """How to decode on one kind of device.
 
     Attributes:
-        drafts: K.
-        draft_length: L.
-        min_confidence: Where a model drafter ends a draft early, unless the user fixed L.
+        shape: The round, unless the user fixes K or L.
         adapts: Whether "auto" trains the drafter.
         stride: S while the drafter trains.
         frozen_stride: The rounds between two looks by the host while it does not.
@@ -41,9 +40,7 @@ class DeviceDefaults(NamedTuple):
             two would only compete, and the step after the last is wasted.
     """
 
-    drafts: int = 3
-    draft_length: int = 5
-    min_confidence: float = 0.0
+    shape: Shape = Shape(drafts=3, length=5, nodes=15)
     adapts: bool = True
     stride: int = 5
     frozen_stride: int = 4
@@ -53,8 +50,7 @@ class DeviceDefaults(NamedTuple):
 
 
 _CPU = DeviceDefaults(
-    drafts=1,
-    min_confidence=0.1,
+    shape=Shape(drafts=1, length=5, nodes=5, min_gain=0.2),
     adapts=False,
     frozen_stride=1,
     batch_size=1,
@@ -67,7 +63,9 @@ def for_device(dtype: str) -> DeviceDefaults:
     if not hardware.on_cpu():
         return DeviceDefaults()
     rows_are_cheap = dtype == "bfloat16" and hardware.cpu_multiplies_bfloat16()
-    return _CPU._replace(draft_length=15 if rows_are_cheap else 5)
+    return (
+        _CPU._replace(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.25)) if rows_are_cheap else _CPU
+    )
 
 
 def dtype_for(stored: str | None) -> str:

@@ -25,9 +25,7 @@ class Programs:
         self.compile_seconds = 0.0
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
 
-    def get(
-        self, purpose: str, function: Any, *arguments: Any, **static: Hashable
-    ) -> jax.stages.Compiled:
+    def get(self, purpose: str, function: Any, *arguments: Any, **static: Hashable) -> jax.stages.Compiled:
         """The jitted `function`, compiled for arguments like these. Keywords must be static."""
         leaves, structure = jax.tree.flatten(arguments)
         signature = (function, structure, *static.items(), *((x.shape, x.dtype) for x in leaves))

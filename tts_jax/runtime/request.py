@@ -28,9 +28,7 @@ class Request(NamedTuple):
 
     @property
     def key_data(self) -> UInt32[np.ndarray, " 2"]:
-        return np.random.SeedSequence(
-            self.seed, spawn_key=(self.place, self.sample)
-        ).generate_state(2)
+        return np.random.SeedSequence(self.seed, spawn_key=(self.place, self.sample)).generate_state(2)
 
 
 def stack_sampling(requests: Sequence[Request]) -> Sampling:

@@ -57,9 +57,7 @@ def _parse(line: str, field: str | None, origin: str) -> Record:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
-        raise InputError(
-            f"not JSON ({reason}); the file must hold one JSON object per line"
-        ) from None
+        raise InputError(f"not JSON ({reason}); the file must hold one JSON object per line") from None
     if not isinstance(fields, dict):
         raise InputError('not a JSON object such as {"prompt": "..."}')
 
@@ -67,15 +65,9 @@ def _parse(line: str, field: str | None, origin: str) -> Record:
     present = [name for name in wanted if fields.get(name) is not None]
     if len(present) != 1:
         fault = (
-            "both " + " and ".join(map(repr, present))
-            if present
-            else "no " + " or ".join(map(repr, wanted))
+            "both " + " and ".join(map(repr, present)) if present else "no " + " or ".join(map(repr, wanted))
         )
-        raise InputError(
-            f"{fault} among the fields {list(fields)}; name the one to use with --prompt-field"
-        )
+        raise InputError(f"{fault} among the fields {list(fields)}; name the one to use with --prompt-field")
     prompt, own_id = fields.pop(present[0]), fields.pop("id", None)
-    options = {
-        name: value for name in _OPTION_FIELDS if (value := fields.pop(name, None)) is not None
-    }
+    options = {name: value for name in _OPTION_FIELDS if (value := fields.pop(name, None)) is not None}
     return Record(prompt, own_id, options, fields, origin)

@@ -12,9 +12,7 @@ _CONTEXT_TOKENS = 8
 class TextStream:
     """Releases text once it is whole characters and cannot be the start of a stop string."""
 
-    def __init__(
-        self, tokenizer: tokenizers.Tokenizer, prompt: Sequence[int], stops: Sequence[str]
-    ) -> None:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         self._decoder = DecodeStream(skip_special_tokens=True)
         self._decoder.step(tokenizer, list(prompt[-_CONTEXT_TOKENS:]))
@@ -26,9 +24,7 @@ class TextStream:
         if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        doubtful = (
-            i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)
-        )
+        doubtful = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         safe = next(doubtful, len(text))
         self._held = text[safe:]
         return text[:safe]

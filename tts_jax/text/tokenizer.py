@@ -67,10 +67,7 @@ class Tokenizer:
 
     def require_same_tokens(self, other: "Tokenizer") -> None:
         """Raises if an id means one token here and another there. Added tokens may be renamed."""
-        renamable = (
-            self.backend.get_added_tokens_decoder().keys()
-            & other.backend.get_added_tokens_decoder()
-        )
+        renamable = self.backend.get_added_tokens_decoder().keys() & other.backend.get_added_tokens_decoder()
         for token_id in range(min(self.backend.get_vocab_size(), other.backend.get_vocab_size())):
             ours, theirs = self.backend.id_to_token(token_id), other.backend.id_to_token(token_id)
             if ours != theirs and token_id not in renamable:
@@ -83,21 +80,13 @@ class Tokenizer:
         if options.raw:
             raise InputError("raw takes text, not messages")
         if not self.has_template:
-            raise InputError(
-                f"{self.name} has no chat template, so it takes no messages or system prompt"
-            )
-        messages = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _checked(prompt)
-        )
+            raise InputError(f"{self.name} has no chat template, so it takes no messages or system prompt")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _checked(prompt)
         if options.system is not None:
             if messages[0]["role"] == "system":
-                raise InputError(
-                    "the messages have a system prompt already; leave out one of the two"
-                )
+                raise InputError("the messages have a system prompt already; leave out one of the two")
             messages.insert(0, {"role": "system", "content": options.system})
-        switches: dict[str, Any] = (
-            {} if options.thinking is None else {"enable_thinking": options.thinking}
-        )
+        switches: dict[str, Any] = {} if options.thinking is None else {"enable_thinking": options.thinking}
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -105,9 +94,7 @@ class Tokenizer:
                 )
             )
         except jinja2.TemplateError as error:
-            raise InputError(
-                f"the chat template of {self.name} refused the prompt: {error}"
-            ) from None
+            raise InputError(f"the chat template of {self.name} refused the prompt: {error}") from None
 
 
 def _checked(messages: Any) -> list[dict[str, Any]]:

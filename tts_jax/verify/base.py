@@ -1,17 +1,18 @@
-"""What the rules for independent drafts have in common."""
+"""The protocol of a rule, and what the rules share."""
 
 from typing import NamedTuple, Protocol
 
 import chex
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from tts_jax.tree import Tree
 
 
 class Verdict(NamedTuple):
-    """The text continues with `drafts[draft, :accepted]` and then `token`."""
+    """The text continues with the path to `node`, and then with `token`."""
 
-    draft: Int[Array, ""]
-    accepted: Int[Array, ""]
+    node: Int[Array, ""]
     token: Int[Array, ""]
 
 
@@ -19,37 +20,40 @@ class Rule(Protocol):
     def __call__(
         self,
         key: PRNGKeyArray,
-        drafts: Int[Array, "K L"],
-        draft_probs: Float[Array, "K L V"],
-        target_probs: Float[Array, "K L+1 V"],
-        lengths: Int[Array, " K"] | None = None,
+        tree: Tree,
+        draft_probs: Float[Array, "N V"],
+        target_probs: Float[Array, "N V"],
     ) -> Verdict:
-        """Verifies K drafts that were drawn independently.
+        """Verifies one row's independent drafts.
 
         Args:
             key: Consumed.
-            drafts: The drafted tokens.
-            draft_probs: At [k, l], the very distribution that `drafts[k, l]` was drawn from.
-                Drafts that share a prefix must share the distribution that follows it.
-            target_probs: At [k, l], the target's distribution after `drafts[k, :l]`.
-            lengths: Where each draft ends, if before L. Whether a draft ends after a token may
-                depend on that draft's tokens so far, and on nothing else that is random.
+            tree: The drafts. Which of them go on to a further token may depend on all the tokens
+                drawn so far, but not on that token.
+            draft_probs: The very distribution that each node's children were drawn from.
+            target_probs: The target's distribution after each node.
         """
 
 
-def drafted_mask(
+def verify_drafts(
+    rule: Rule,
+    key: PRNGKeyArray,
     drafts: Int[Array, "K L"],
     draft_probs: Float[Array, "K L V"],
     target_probs: Float[Array, "K L+1 V"],
-    lengths: Int[Array, " K"] | None,
-) -> Bool[Array, "K L+1"]:
-    """Checks a rule's arguments, and says at which depths each draft has a next token."""
+) -> tuple[Int[Array, " L+1"], Int[Array, ""]]:
+    """Applies a rule to K drafts as bare arrays. Returns tokens, and how many of them to keep.
+
+    At [k, l], `draft_probs` holds the distribution that `drafts[k, l]` was drawn from, and
+    `target_probs` the target's after `drafts[k, :l]`.
+    """
     count, length = drafts.shape
     chex.assert_shape(target_probs, (count, length + 1, None))
     chex.assert_shape(draft_probs, (count, length, target_probs.shape[-1]))
-    return (
-        jnp.arange(length + 1) < (jnp.full(count, length) if lengths is None else lengths)[:, None]
-    )
+    tree = Tree.from_drafts(jnp.int32(0), drafts, jnp.full(count, length), 1 + drafts.size)
+    proposed, wanted = (tree.by_node(probs).astype(jnp.float32) for probs in (draft_probs, target_probs))
+    _, tokens, kept = tree.continuation(*rule(key, tree, proposed, wanted))
+    return tokens, kept
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:

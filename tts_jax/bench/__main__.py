@@ -1,0 +1,77 @@
+"""The benchmarks' command line. Each prints a Markdown table."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from tts_jax import api
+from tts_jax.bench import adaptation, costs
+from tts_jax.options import DEFAULT_MODEL
+from tts_jax.runtime.defaults import DeviceDefaults
+from tts_jax.text.prompts import read_prompts
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ACCELERATOR = DeviceDefaults()
+
+
+@app.command("decoding")
+def compare_decoding(
+    model: str = DEFAULT_MODEL,
+    drafter: str = _DRAFTER,
+    prompts: Path = _PROMPTS,
+    count: Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")] = 12,
+    temperature: Annotated[list[float], typer.Option(help="Repeats.")] = [0, 0.7],  # noqa: B006
+    max_tokens: int = 128,
+) -> None:
+    """Tokens per second with default settings, beside plain decoding and transformers."""
+    from tts_jax.bench import decoding  # Only this benchmark needs PyTorch.
+
+    records = read_prompts(prompts)[:count]
+    _print(decoding.compare(api.load(model, drafter=drafter), records, temperature, max_tokens))
+
+
+@app.command("costs")
+def measure_costs(
+    context: int = 1024,
+    drafts: int = _ACCELERATOR.shape.drafts,
+    draft_length: int = _ACCELERATOR.shape.length,
+    stride: int = _ACCELERATOR.stride,
+    repeats: int = 5,
+) -> None:
+    """A plain step, a round and an update for Qwen3-8B with Qwen3-0.6B. Needs no weights."""
+    shape = {"drafts": drafts, "draft_length": draft_length, "stride": stride}
+    _print(costs.measure(costs.QWEN3_8B, costs.QWEN3_600M, context=context, repeats=repeats, **shape))
+
+
+@app.command("adaptation")
+def compare_adaptation(
+    model: str = DEFAULT_MODEL,
+    drafter: str = _DRAFTER,
+    prompts: Path = _PROMPTS,
+    temperature: float = 0.7,
+    max_tokens: int = 128,
+    draft_length: int = 5,
+) -> None:
+    """Acceptance length, frozen and adapting, for a mismatched drafter and for a good one."""
+    engine = api.load(model, drafter=drafter, drafts=1, draft_length=draft_length)
+    _print(adaptation.compare(engine, read_prompts(prompts), temperature, max_tokens))
+
+
+def _print(rows: Iterable[dict[str, Any]]) -> None:
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} host cores\n")
+    for index, row in enumerate(rows):
+        if index == 0:
+            print("|", " | ".join(row), "|\n|" + "---|" * len(row))
+        cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row.values())
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    app()

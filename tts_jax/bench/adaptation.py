@@ -1,0 +1,63 @@
+"""What Test-Time Speculation does to acceptance length."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import safetensors.numpy
+
+from tts_jax.api import Engine
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.text.prompts import Record
+
+
+def compare(
+    engine: Engine, records: Sequence[Record], temperature: float, max_tokens: int
+) -> Iterator[dict[str, Any]]:
+    """Frozen against adapting, for the engine's drafter and for a copy less a third of its layers."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_pruned(Checkpoint(engine.drafter_name), Path(folder))
+        for name, drafter in {"pruned": folder, "as published": engine.drafter_name}.items():
+            frozen = None
+            for adapt in ("off", "on"):
+                results = engine.replace(drafter=drafter, adapt=adapt).generate(
+                    [record.prompt for record in records],
+                    temperature=temperature,
+                    max_tokens=max_tokens,
+                    seed=0,
+                )
+                tokens = sum(result.stats.tokens for result in results)
+                length = tokens / sum(result.stats.rounds for result in results)
+                frozen = frozen or length
+                yield {
+                    "drafter": name,
+                    "adapt": adapt,
+                    "tokens": tokens,
+                    "acceptance length": length,
+                    "over frozen": length / frozen,
+                }
+
+
+def write_pruned(checkpoint: Checkpoint, folder: Path) -> None:
+    """Writes a mismatched drafter: the checkpoint without the middle one of every three layers."""
+    kept = [layer for layer in range(checkpoint.model.config.num_hidden_layers) if layer % 3 != 1]
+    tensors = jax.device_get(checkpoint.tensors(jnp.bfloat16))
+    pruned = {name: tensor for name, tensor in tensors.items() if not name.startswith("model.layers.")}
+    for place, layer in enumerate(kept):
+        prefix = f"model.layers.{layer}."
+        for name in filter(lambda name: name.startswith(prefix), tensors):
+            pruned[f"model.layers.{place}.{name.removeprefix(prefix)}"] = tensors[name]
+    safetensors.numpy.save_file(pruned, folder / "model.safetensors")
+
+    config = {
+        **checkpoint.source.read_json("config.json"),
+        "num_hidden_layers": len(kept),
+        "layer_types": None,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(checkpoint.source.path("tokenizer.json"), folder)
