@@ -31,6 +31,13 @@ class RunOptions(NamedTuple):
     command: CommandOptions
 
 
+def _keys(group: type[Options]) -> set[str]:
+    return {field.alias or name for name, field in group.model_fields.items()}
+
+
+KEYS = _keys(EngineOptions) | _keys(GenerationOptions) | _keys(CommandOptions)
+
+
 def resolve(flags: Mapping[str, Any]) -> RunOptions:
     """Checks the run file that `flags["config"]` names, if any, and lays the flags over it."""
     given = dict(flags)
@@ -53,16 +60,11 @@ def read_run_file(path: Path) -> dict[str, Any]:
 
 
 def _grouped(values: Mapping[str, Any]) -> RunOptions:
-    known = _keys(EngineOptions) | _keys(GenerationOptions) | _keys(CommandOptions)
-    if unknown := sorted(values.keys() - known):
-        guess = "".join(f"; did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], known, 1))
+    if unknown := sorted(values.keys() - KEYS):
+        guess = "".join(f"; did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], KEYS, 1))
         raise InputError(f"unknown key {unknown[0]!r}{guess}")
 
     def share_of(group: type[Options]) -> Any:
         return validated(group, {key: values[key] for key in values.keys() & _keys(group)})
 
     return RunOptions(*map(share_of, (EngineOptions, GenerationOptions, CommandOptions)))
-
-
-def _keys(group: type[Options]) -> set[str]:
-    return {field.alias or name for name, field in group.model_fields.items()}

@@ -9,6 +9,8 @@ import pydantic
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveFloat, PositiveInt
 
+from tts_jax.models.matmul import contract
+
 
 class Rotation(NamedTuple):
     cos: Float[Array, "B 1 N D/2"]
@@ -52,7 +54,10 @@ class Rope(pydantic.BaseModel, frozen=True):
         slowed = self._slowed_share(plain)
         frequencies = plain * (1 - slowed + slowed / self.factor)
         angles = positions[:, None, :, None] * frequencies.astype(np.float32)
-        return Rotation(self._amplitude() * jnp.cos(angles), self._amplitude() * jnp.sin(angles))
+        # Scaling by a matrix product keeps XLA from computing the waves again for every head.
+        amplitude = self._amplitude() * jnp.eye(head_dim)
+        waves = contract("bgnd,de->bgne", jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1), amplitude)
+        return Rotation(*jnp.split(waves, 2, axis=-1))
 
     def _slowed_share(self, frequencies: np.ndarray) -> np.ndarray | float:
         """How far each frequency moves from its own value (0) to that value over `factor` (1)."""

@@ -1,0 +1,174 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+from typer.testing import CliRunner
+
+from tests.support import tiny
+from tts_jax.checkpoints.tensors import TensorFiles
+from tts_jax.cli import run_file, terminal
+from tts_jax.cli.main import app
+
+ROOT = Path(__file__).parents[2]
+KEYS = {
+    *("id", "sample", "record", "text", "token_ids", "finish_reason", "prompt_tokens", "rounds", "updates"),
+    *("seed", "settings", "acceptance_length", "compile_seconds", "prefill_seconds", "decode_seconds"),
+}
+
+
+@pytest.fixture
+def generate(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments, stdin=None):
+        command = ["generate", "--model", target, "--max-tokens", 12, *arguments]
+        return CliRunner().invoke(app, list(map(str, command)), input=stdin, catch_exceptions=False)
+
+    return invoke
+
+
+def lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_text_goes_to_standard_output_and_the_rest_to_standard_error(generate):
+    streamed = generate("hi", "--seed", 0)
+    (answer,) = lines(generate("-", "--seed", 0, "--json", stdin="hi").stdout)
+    assert streamed.stdout_bytes.decode() == answer["text"] + "\n"
+    assert answer.keys() >= KEYS
+    for shown in (
+        "drafter ngram",
+        "temperature 0.7",
+        "seed 0",
+        "Loading",
+        "Compiling",
+        "tokens/s",
+        "acceptance",
+    ):
+        assert shown in streamed.stderr
+
+
+def test_a_file_of_prompts(generate):
+    Path("p.jsonl").write_text('{"id": "x", "q": "a", "gold": 1}\n{"q": "b", "max_tokens": 3}\n')
+    done = generate(
+        *("--prompts", "p.jsonl", "--prompt-field", "q", "--samples", 2, "--batch-size", 3),
+        *("--drafter", "none", "--ignore-eos", "--logprobs", "--output", "out.jsonl"),
+    )
+    answers = lines(Path("out.jsonl").read_text())
+    assert (done.exit_code, done.stdout) == (0, "")
+    assert [(a["id"], a["sample"], a["record"], len(a["logprobs"])) for a in answers] == [
+        ("x", 0, {"gold": 1}, 12), ("x", 1, {"gold": 1}, 12), (1, 0, {}, 3), (1, 1, {}, 3),
+    ]  # fmt: skip
+    assert answers[0]["token_ids"] != answers[1]["token_ids"]
+    assert {a["acceptance_length"] for a in answers} == {1}
+
+
+def test_flags_override_a_run_file(generate):
+    Path("run.toml").write_bytes(
+        b'\xef\xbb\xbfprompt = "hi"\r\ntop-k = 5\r\ntop_p = 0.5\r\njson = true\r\nstop = "q"'
+    )
+    (answer,) = lines(generate("--config", "run.toml", "--top-k", 0).stdout)
+    assert [answer["settings"][key] for key in ("top_k", "top_p", "stop")] == [0, 0.5, ["q"]]
+
+
+def test_an_adapter_is_written_only_on_request(generate, drafter):
+    (learning,) = lines(generate("hi", "--drafter", drafter, "--json", "--save-adapter", "kept").stdout)
+    assert learning["updates"] > 0
+    assert generate("hi", "--drafter", drafter, "--adapter", "kept", "--adapt", "on").exit_code == 0
+    assert [path.name for path in Path().iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["hi", "--model", "./absent"], "./absent is not a folder"),
+        ([""], "the prompt is empty"),
+        (["a" * 3000], "holds 2048"),
+        ([], "give one of a prompt"),
+        (["hi", "--temperature", -1], "temperature cannot be -1"),
+        (["hi", "--top-p", 2], "top_p cannot be 2"),
+        (["hi", "--verify", "gbv"], "'spectr-gbv' or 'token'"),
+        (["hi", "--drafts", 32, "--draft-length", 32], "the limit is 512"),
+        (["hi", "--config", "typo.toml"], "typo.toml: unknown key 'temprature'; did you mean 'temperature'?"),
+        (["hi", "--config", "prompts.jsonl"], "not valid TOML"),
+        (["hi", "--config", "absent.toml"], "cannot read absent.toml"),
+        (["hi", "--drafter", "other"], "other has another tokenizer"),
+        (["hi", "--adapt", "on"], "'ngram' has no weights to adapt"),
+        (["hi", "--output", "typo.toml"], "exists already"),
+        (["hi", "--save-adapter", "absent/adapter"], "absent is not a folder"),
+        (["hi", "--raw", "--system", "be"], "raw skips the chat template"),
+        (["--prompts", "prompts.jsonl"], "prompts.jsonl, line 2: temperature"),
+    ],
+    ids=range(17),
+)
+def test_bad_input_exits_with_2_before_any_weights_are_read(arguments, cause, generate, monkeypatch):
+    Path("typo.toml").write_text("temprature = 1")
+    Path("prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "temperature": "hot"}')
+    tiny.save(tiny.model(), Path("other"), tiny.tokenizer(order=range(252, -1, -1)))
+    monkeypatch.delattr(TensorFiles, "read")
+    done = generate(*arguments)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert cause in done.stderr
+
+
+def test_a_second_process_reuses_compiled_programs_and_needs_no_pytorch(target, tmp_path):
+    environment = {
+        **os.environ,
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_LOG_COMPILES": "1",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    del environment["JAX_COMPILATION_CACHE_DIR"]
+    script = "import sys; sys.modules['torch'] = None; from tts_jax.cli.main import app; app()"
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "generate",
+        "hi",
+        "--model",
+        target,
+        "--seed",
+        "1",
+        "--max-tokens",
+        "9",
+    ]
+    first, second = (
+        subprocess.run(command, env=environment, capture_output=True, check=True) for _ in range(2)
+    )
+    hit = b"cache hit for 'jit__step'"
+    assert (hit in first.stderr, hit in second.stderr) == (False, True)
+    assert first.stdout == second.stdout
+
+
+def test_options_are_checked_without_importing_jax():
+    script = "import sys; sys.modules['jax'] = None; from tts_jax.cli.main import app; app()"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "generate", "hi", "--top-k", "-1"], capture_output=True
+    )
+    assert done.returncode == 2
+    assert done.stderr.startswith(b"error: top_k cannot be -1")
+
+
+def test_every_option_is_in_the_manual_and_every_flag_is_an_option():
+    flags = {parameter.name for parameter in typer.main.get_command(app).commands["generate"].params}
+    assert flags - {"config"} <= run_file.KEYS
+    manual = (ROOT / "docs" / "command-line.md").read_text()
+    assert [
+        key
+        for key in run_file.KEYS
+        if f"`{key}`" not in manual and f"--{key.replace('_', '-')}" not in manual
+    ] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
+def test_shipped_run_files_are_valid(path):
+    assert "model" in run_file.read_run_file(path)
+
+
+def test_a_terminal_is_not_sent_escape_codes():
+    assert terminal.inert("[b]\x1b[2J\r\n\t\x9b") == "[b]\\x1b[2J\n\t\\x9b"

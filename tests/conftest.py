@@ -1,0 +1,53 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+import torch
+
+from tests.support import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every combination, not a pairwise selection")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_compilation_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return tiny.save(tiny.model(), tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory):
+    """A noisy copy of the target, so that drafts are accepted in part."""
+    return tiny.save(tiny.model(noise=0.15), tmp_path_factory.mktemp("drafter"))
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA is asked for a program."""
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

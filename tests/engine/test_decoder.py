@@ -1,0 +1,198 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+import tts_jax
+from tests.support import reference, tiny
+from tts_jax import Sampling, Status
+
+KEY = jax.random.key(0)
+GREEDY = Sampling(0.0)
+PROMPTS = [[3], [1, 2, 3, 1, 2, 3, 1, 2], list(range(40, 100))]
+
+
+def run(decoder, weights, sampling=GREEDY, prompts=PROMPTS, max_tokens=40, **options):
+    return reference.rollout(
+        decoder, weights, KEY, *reference.padded(prompts), sampling, max_tokens=max_tokens, **options
+    )
+
+
+DRAFTERS = {
+    "frozen": {},
+    "adapting": {"learner": tts_jax.Learner(tts_jax.clipped_adam(1e-2)), "stride": 1},
+    "ngram": {},
+}
+
+
+@pytest.mark.parametrize(
+    ("drafter", "length", "drafts", "family"),
+    reference.pairwise(DRAFTERS, [1, 2, 4, 15], [1, 3], ["llama", "qwen3"]),
+)
+def test_greedy_text_is_that_of_transformers(drafter, length, drafts, family):
+    target = tiny.model(family)
+    small = "ngram" if drafter == "ngram" else tiny.model(family, noise=0.15)
+    result = run(
+        *reference.speculating(target, small, drafts=drafts, draft_length=length, **DRAFTERS[drafter])
+    )
+    assert result.mask.all()
+    for prompt, answer in zip(PROMPTS, reference.answers(result), strict=True):
+        reference.assert_greedy(target, prompt, answer)
+    assert drafter == "ngram" or (result.rounds < 40).all()
+
+
+def test_plain_decoding_after_a_prompt_of_several_chunks():
+    target, prompts = tiny.model(), [list(range(200)) * 3, [5]]
+    result = run(*reference.speculating(target, "none"), prompts=prompts)
+    assert result.rounds.tolist() == [40, 40]
+    for prompt, answer in zip(prompts, reference.answers(result), strict=True):
+        reference.assert_greedy(target, prompt, answer)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return reference.speculating(tiny.model(), tiny.model(noise=0.15), drafts=3, draft_length=4, stride=2)
+
+
+def test_a_row_is_the_same_alone_and_in_a_batch(pair):
+    together = reference.answers(
+        run(*pair, Sampling(jnp.array([1.0, 0, 0.5]), max_tokens=jnp.array([3, 40, 40])))
+    )
+    assert together[1] == reference.answers(run(*pair, prompts=PROMPTS[1:2]))[0]
+    assert list(map(len, together)) == [3, 40, 40]
+
+
+def test_log_probabilities_agree_with_teacher_forcing(pair):
+    result = run(*pair, Sampling(0.8, top_k=20))
+    for prompt, answer, ours in zip(PROMPTS, reference.answers(result), result.logprobs, strict=True):
+        forced = scipy.special.log_softmax(reference.logits(tiny.model(), prompt + answer), axis=-1)
+        np.testing.assert_allclose(ours, forced[len(prompt) - 1 + np.arange(40), answer], atol=1e-4)
+
+
+def test_a_penalty_sees_its_own_path_and_no_other(pair):
+    settings = {"repetition_penalty": 1.3, "presence_penalty": 0.7}
+    result = run(*pair, Sampling(0.0, **settings))
+    assert reference.answers(result) != reference.answers(run(*pair))
+    for prompt, answer in zip(PROMPTS, reference.answers(result), strict=True):
+        scores = reference.logits(tiny.model(), prompt + answer)[len(prompt) - 1 :]
+        assert answer == [
+            reference.processed(scores[i], prompt, answer[:i], settings).argmax() for i in range(40)
+        ]
+
+
+@pytest.mark.parametrize("rule", ["spectr-gbv", "token"])
+def test_a_drafter_equal_to_the_target_is_always_accepted(rule):
+    pair = reference.speculating(tiny.model(), tiny.model(), rule=rule, drafts=2, draft_length=4)
+    sampling = Sampling(jnp.array([0, 0.7, 1.5]), top_k=30, repetition_penalty=1.2)
+    assert run(*pair, sampling).rounds.tolist() == [8, 8, 8]
+
+
+def test_nan_from_the_target_fails_its_row_alone(pair):
+    decoder, weights = pair
+    table = weights.target["model.embed_tokens.weight"].at[77].set(jnp.nan)
+    spoiled = weights._replace(target={**weights.target, "model.embed_tokens.weight": table})
+    result = run(decoder, spoiled, prompts=[[77, 1, 2], [1, 77], [3]], max_tokens=2)
+    assert result.status.tolist() == [Status.FAILED, Status.FAILED, Status.CAPPED]
+    assert result.mask.sum(-1).tolist() == [0, 0, 2]
+
+
+def test_text_stays_right_far_past_the_drafters_positions():
+    target = tiny.model()
+    pair = reference.speculating(target, tiny.model(noise=0.15, max_position_embeddings=32))
+    reference.assert_greedy(target, [3], reference.answers(run(*pair, prompts=[[3]], max_tokens=128))[0])
+
+
+def test_a_full_row_waits_for_grow_and_a_reset_row_starts_afresh(pair):
+    decoder, weights = pair
+    step, target = jax.jit(decoder.step), tiny.model()
+    state = decoder.init(weights, KEY, [[1, 2, 3], [4, 5, 6]], [3, 3], GREEDY, capacity=6)
+    for _ in range(3):
+        state, _ = step(weights, state)
+    assert state.transcript.lengths.tolist() == [6, 6]
+    assert state.status.tolist() == [Status.RUNNING] * 2
+
+    state = decoder.reset(weights, decoder.grow(state, 64), jnp.array([False, True]), state.keys, GREEDY)
+    state = jax.jit(decoder.extend)(weights, state, jnp.array([[0, 0], [8, 9]]), jnp.array([0, 2]))
+    for _ in range(3):
+        state, _ = step(weights, state)
+    for prompt, tokens, length in zip([[1, 2, 3], [8, 9]], *state.transcript[:2], strict=True):
+        assert length >= len(prompt) + 6
+        reference.assert_greedy(target, prompt, tokens[len(prompt) : length].tolist())
+
+
+def test_a_prompt_that_does_not_fit_fails(pair):
+    decoder, weights = pair
+    state = jax.jit(lambda: decoder.init(weights, KEY, [[1, 2, 3]] * 2, [3, 1], GREEDY, capacity=2))()
+    assert state.status.tolist() == [Status.FAILED, Status.RUNNING]
+
+
+def test_new_weights_between_rollouts_compile_nothing_and_keep_the_adapter(compilations):
+    decoder, weights = reference.speculating(tiny.model(), tiny.model(noise=0.15), learner=tts_jax.Learner())
+    first = run(decoder, weights, adapter=decoder.learner.init(weights, 3))
+    retrained = tiny.model(noise=0.1)
+    weights = weights._replace(target=reference.in_memory(retrained)[1])
+
+    compilations.clear()
+    second = run(decoder, weights, adapter=first.adapter)
+    assert not compilations
+    reference.assert_greedy(retrained, PROMPTS[0], reference.answers(second)[0])
+    steps = [int(result.adapter.optimizer[1][0].count[0]) for result in (first, second)]
+    assert steps == [-(-first.rounds.max() // 5), steps[0] - (-second.rounds.max() // 5)]
+
+
+def abstract_state(decoder, weights, capacity=256):
+    return jax.eval_shape(
+        lambda w: decoder.init(w, KEY, [[1, 2]], [2], Sampling(top_p=0.9), capacity=capacity), weights
+    )
+
+
+def test_state_shapes_do_not_depend_on_k_l_or_s():
+    shapes = [
+        abstract_state(
+            *reference.speculating(tiny.model(), tiny.model(), learner=tts_jax.Learner(), **options)
+        )
+        for options in [{}, {"drafts": 4, "draft_length": 9, "stride": 2}]
+    ]
+    assert shapes[0] == shapes[1]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize("drafter", ["model", "ngram"])
+def test_the_step_lowers_for_accelerators(platform, drafter):
+    options = (
+        {"drafter": tiny.model(), "learner": tts_jax.Learner()}
+        if drafter == "model"
+        else {"drafter": drafter}
+    )
+    decoder, weights = reference.speculating(tiny.model(), dtype=jnp.bfloat16, drafts=3, **options)
+    exported = jax.export.export(jax.jit(decoder.step), platforms=[platform])(
+        weights, abstract_state(decoder, weights)
+    )
+    assert exported.platforms == (platform,)
+    assert "callback" not in exported.mlir_module()
+
+
+def test_a_step_copies_no_cache_and_widens_no_table():
+    decoder, weights = reference.speculating(
+        tiny.model(vocab_size=1000), tiny.model(vocab_size=1000), jnp.bfloat16, drafts=2, min_gain=0.2
+    )
+    lowered = jax.jit(decoder.step, donate_argnums=1).lower(weights, abstract_state(decoder, weights, 333))
+    program = lowered.compile().as_text()
+    entry = program[program.index("\nENTRY") :]
+    assert "f32[1,2,333,16]" in program
+    assert not re.findall(r"f32\[1,2,333,16\]\S* copy\(", program)
+    assert "f32[1000,32]" not in entry
+
+
+def test_impossible_decoders_are_refused():
+    model = reference.in_memory(tiny.model())[0]
+    for options, cause in [
+        ({"drafts": 0}, "drafts"),
+        ({"rule": "x"}, "rule"),
+        ({"learner": tts_jax.Learner()}, "learner"),
+    ]:
+        with pytest.raises(tts_jax.InputError, match=cause):
+            tts_jax.decoder(model, **options)

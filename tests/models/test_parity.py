@@ -1,0 +1,131 @@
+"""Our logits against those of transformers, through prefill, a branching tree and a commit."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import tts_jax
+from tests.support import reference, tiny
+from tts_jax.models.block import Block
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+ORIGINAL = {"original_max_position_embeddings": 64, "factor": 8.0}
+ROPES = {
+    "default": {},
+    "linear": {"factor": 4.0},
+    "llama3": {**ORIGINAL, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": ORIGINAL,
+}
+
+
+def logits_and_texts(model, tensors, prompt):
+    """Logits at every node of a tree and after committing one path, with the text behind each."""
+    drafts, tail = [[5, 6, 7], [5, 9, 10], [11, 12, 13]], [20, 21]
+    tree = jax.tree.map(
+        lambda x: x[None], tts_jax.Tree.from_drafts(prompt[-1], jnp.array(drafts), jnp.full(3, 3), 9)
+    )
+
+    @jax.jit
+    def run(tensors):
+        module, cache = model.bind(tensors), model.empty_cache(tensors, 1, 128)
+        prefill = module.read(Block.from_text(jnp.array([prompt]), cache), cache)
+        cache = cache.append(prefill.entries, jnp.array([len(prompt) - 1]))
+        scored = module.read(Block.from_tree(tree, cache), cache)
+        cache = cache.commit(scored.entries, jnp.array([[0, 1, 4, 5]]), jnp.array([3]))
+        after = module.read(Block.from_text(jnp.array([tail]), cache), cache)
+        return module.logits(jnp.concatenate([prefill.hidden, scored.hidden, after.hidden], 1))[0]
+
+    nodes = [[], [5], [5, 6], [5, 6, 7], [5, 9], [5, 9, 10], [11], [11, 12], [11, 12, 13]]
+    return run(tensors), [*nodes, [5, 9, 20], [5, 9, 20, 21]]
+
+
+def expected_logits(built, prompt, endings):
+    later = [reference.logits(built, prompt + ending)[-1] for ending in endings]
+    return np.concatenate([reference.logits(built, prompt), later])
+
+
+def assert_parity(built, folder, tolerance):
+    prompt = np.random.default_rng(0).integers(0, 250, 90).tolist()
+    ours, endings = logits_and_texts(*tts_jax.load_model(folder, jnp.float32), prompt)
+    np.testing.assert_allclose(ours, expected_logits(built, prompt, endings), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("rope", ROPES)
+def test_each_family_and_rope(family, rope, tmp_path):
+    parameters = {"rope_type": rope, "rope_theta": 1000.0, **ROPES[rope]}
+    built = tiny.model(family, rope_parameters=parameters, max_position_embeddings=512)
+    assert_parity(built, tiny.save(built, tmp_path), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "mlp_bias": True},
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                **ORIGINAL,
+                "truncate": False,
+                "mscale": 2.0,
+                "mscale_all_dim": 1.0,
+            }
+        },
+    ],
+    ids=["tied", "biases", "yarn-options"],
+)
+def test_variants_in_shards(overrides, tmp_path):
+    built = tiny.model(**overrides)
+    assert_parity(built, tiny.save(built, tmp_path, max_shard_size="20KB"), 1e-4)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+
+
+def test_older_spelling_of_a_config(tmp_path):
+    rope = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
+    built = tiny.model(rope_parameters=rope, num_key_value_heads=4, head_dim=8)
+    path = tiny.save(built, tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    for key in ("rope_parameters", "num_key_value_heads", "head_dim"):
+        del config[key]
+    path.write_text(
+        json.dumps({**config, "rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 4}})
+    )
+    assert_parity(built, tmp_path, 1e-4)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", [SMALL, MEDIUM])
+def test_real_weights(name):
+    assert_parity(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name, 1e-3)
+
+
+@pytest.mark.real
+def test_bfloat16_is_no_less_accurate_than_in_transformers():
+    prompt = transformers.AutoTokenizer.from_pretrained(SMALL).encode("The tide rises twice a day because")
+    ours, endings = logits_and_texts(*tts_jax.load_model(SMALL, jnp.bfloat16), prompt)
+    exact, theirs = (
+        expected_logits(
+            transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=dtype), prompt, endings
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert np.abs(ours - exact).mean() <= np.abs(theirs - exact).mean()
+
+
+def test_taps_are_the_residual_stream():
+    built, prompt = tiny.model(num_hidden_layers=3), [1, 2, 3]
+    model, tensors = reference.in_memory(built)
+    cache = model.empty_cache(tensors, 1, 8)
+    features = (
+        model.bind(tensors).read(Block.from_text(jnp.array([prompt]), cache), cache, taps=(2, 0)).features
+    )
+    states = built(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    np.testing.assert_allclose(features, torch.cat([states[2], states[0]], -1), atol=1e-4)

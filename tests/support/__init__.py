@@ -1,0 +1,1 @@
+"""Models and references that the tests share."""

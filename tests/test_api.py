@@ -1,0 +1,191 @@
+import shutil
+
+import jax
+import pytest
+import torch
+import transformers
+
+import tts_jax
+from tests.support import reference, tiny
+from tts_jax.options import GenerationOptions
+from tts_jax.runtime import defaults
+from tts_jax.text.prompts import Record
+
+RAW = {"raw": True, "temperature": 0}
+ENDLESS = {**RAW, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def engine(target, drafter):
+    return tts_jax.load(target, drafter=drafter)
+
+
+def prepared(engine, prompt, **options):
+    return engine.prepare([Record(prompt)], GenerationOptions(**options))[0]
+
+
+def test_a_seed_repeats_and_equal_prompts_differ(engine):
+    first, second = ([r.text for r in engine.generate(["hi"] * 4, seed=7, max_tokens=30)] for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 4
+    unseeded = engine.generate("hi", max_tokens=30)
+    assert engine.generate("hi", max_tokens=30, seed=unseeded.seed).text == unseeded.text
+    assert "".join(engine.stream("hi", seed=7, max_tokens=30)) == first[0]
+
+
+def test_a_new_prompt_seed_temperature_or_cap_compiles_nothing(engine, compilations):
+    engine.generate("warm", max_tokens=5)
+    compilations.clear()
+    result = engine.generate("longer " * 30, seed=3, temperature=0, max_tokens=77, stop="x", ignore_eos=True)
+    assert not compilations
+    assert result.stats.compile_seconds == 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "accelerator"])
+def test_batches_stay_right_while_the_cache_grows(device, engine, monkeypatch):
+    if device == "accelerator":
+        monkeypatch.setattr(defaults, "for_device", lambda dtype: defaults.DeviceDefaults())
+    prompts = ["a", "long " * 90, "xyz"]
+    results = engine.replace(batch_size=2).generate(prompts, max_tokens=120, **ENDLESS)
+    for place, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
+        assert (result.id, len(result.token_ids), result.finish_reason) == (place, 120, "length")
+        assert (result.stats.updates > 0) == (device == "accelerator")
+        reference.assert_greedy(tiny.model(), list(prompt.encode()), result.token_ids)
+
+
+def test_memory_stays_flat_across_loads(target, drafter):
+    live = []
+    for _ in range(3):
+        engine = tts_jax.load(target, drafter=drafter, adapt="on")
+        engine.generate("hi", max_tokens=20)
+        live.append(sum(array.nbytes for array in jax.live_arrays()))
+    assert live[2] <= live[1] <= live[0]
+
+
+def test_the_template_and_its_switches_come_from_the_checkpoint(engine):
+    def text(prompt, **options):
+        return engine.tokenizer.backend.decode(
+            prepared(engine, prompt, **options).tokens, skip_special_tokens=False
+        )
+
+    assert text("hi") == text([{"role": "user", "content": "hi"}]) == "<s>user:hi\nassistant:"
+    assert text("hi", system="be", thinking=False) == "<s>system:be\nuser:hi\nterse assistant:"
+    assert text("hi", raw=True) == "hi"
+
+
+def test_defaults_come_from_the_checkpoint(engine, target, tmp_path):
+    assert prepared(engine, "hi").sampling == defaults.SAMPLING
+    folder = shutil.copytree(target, tmp_path / "model")
+    tiny.edit_json(
+        folder / "generation_config.json", temperature=0.6, top_k=20, top_p=0.95, eos_token_id=[7, 8]
+    )
+    (folder / "chat_template.jinja").unlink()
+    request = prepared(tts_jax.load(folder), "hi", top_k=0)
+    assert request.sampling == {**defaults.SAMPLING, "temperature": 0.6, "top_p": 0.95}
+    assert (request.end_tokens, request.tokens) == ([7, 8, tiny.END], list(b"hi"))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        (" \n", {}, "empty"),
+        (["fine", ""], {}, "prompt 1: the prompt is empty"),
+        ([{"role": "user"}], {}, "role and content"),
+        (5, {}, "a prompt is text"),
+        ("\udc80", {}, "UTF-8"),
+        ("a" * 10**6, {}, "characters"),
+        ("hi", {"temperature": float("nan")}, "temperature"),
+        ("hi", {"max_tokens": 0}, "max_tokens"),
+        ("hi", {"stop": ""}, "stop"),
+        ("hi", {"temprature": 1}, "unknown option 'temprature'"),
+    ],
+    ids=range(10),
+)
+def test_bad_input_is_named(prompt, options, cause, engine):
+    with pytest.raises(tts_jax.InputError, match=cause):
+        engine.generate(prompt, **options)
+
+
+class TestEnds:
+    """A target that recites the alphabet after ">", and ends its turn after "f"."""
+
+    @pytest.fixture(scope="class")
+    def reciter(self, tmp_path_factory):
+        script = [*b">abcdef", tiny.END_OF_TURN, *b"ghijklmnopqrstuvwxyz"]
+        built = tiny.reciting(script, max_position_embeddings=128, eos_token_id=[tiny.END, tiny.END_OF_TURN])
+        folder = tiny.save(built, tmp_path_factory.mktemp("reciter"))
+        return tts_jax.load(folder, drafter=folder, draft_length=8)
+
+    def test_an_end_token_in_the_middle_of_a_block(self, reciter):
+        result = reciter.generate(">", logprobs=True, **RAW)
+        assert (result.text, result.finish_reason, result.stats.rounds) == ("abcdef", "stop", 1)
+        assert result.token_ids == [*b"abcdef", tiny.END_OF_TURN]
+        assert len(result.logprobs) == 7
+        assert "".join(reciter.stream(">", **RAW)) == "abcdef"
+
+    def test_a_rejected_end_token_ends_nothing(self, reciter, tmp_path):
+        hasty = tiny.save(tiny.reciting([*b">ab", tiny.END]), tmp_path)
+        assert reciter.replace(drafter=hasty).generate(">", **RAW).text == "abcdef"
+
+    @pytest.mark.parametrize("cap", [1, 2, 8, 9, 10])
+    def test_a_cap_is_exact(self, cap, reciter):
+        result = reciter.generate("g", max_tokens=cap, **RAW)
+        assert (result.text, result.finish_reason) == ("hijklmnopq"[:cap], "length")
+        assert (result.stats.tokens, len(result.token_ids), result.stats.rounds) == (cap, cap, 1 + (cap > 9))
+
+    @pytest.mark.parametrize(
+        ("stop", "cap", "text", "ids", "reason"),
+        [
+            ("jk", 6, "hi", b"hijk", "stop"),
+            ("lm", 3, "hij", b"hij", "length"),
+            ("jk", 3, "hij", b"hij", "length"),
+            (["z", "opqr"], 20, "hijklmn", b"hijklmnopqr", "stop"),
+        ],
+    )
+    def test_the_earlier_of_a_stop_string_and_the_cap_wins(self, stop, cap, text, ids, reason, reciter):
+        result = reciter.generate("g", stop=stop, max_tokens=cap, **RAW)
+        assert (result.text, bytes(result.token_ids), result.finish_reason) == (text, ids, reason)
+        assert "".join(reciter.stream("g", stop=stop, max_tokens=cap, **RAW)) == text
+
+    def test_the_end_of_the_context(self, reciter):
+        result = reciter.generate("g" * 124, **RAW)
+        assert (result.text, result.finish_reason) == ("hijk", "length")
+        with pytest.raises(tts_jax.InputError, match=r"129 tokens.* 128"):
+            reciter.generate("g" * 129, **RAW)
+
+
+@pytest.mark.parametrize("rows", [(256, 272), (272, 256)])
+def test_embedding_tables_of_different_sizes(rows, tmp_path):
+    models = [tiny.model(vocab_size=size) for size in rows]
+    target, drafter = (
+        tiny.save(built, tmp_path / str(size)) for built, size in zip(models, rows, strict=True)
+    )
+    result = tts_jax.load(target, drafter=drafter, adapt="on").generate("hi", max_tokens=150, **ENDLESS)
+    reference.assert_greedy(models[0], list(b"hi"), result.token_ids)
+    assert (max(result.token_ids) >= 256) == (rows[0] == 272)
+    assert result.stats.updates == -(-result.stats.rounds // 5)
+
+
+def test_nan_from_the_target_is_an_error(tmp_path):
+    built = tiny.model()
+    built.lm_head.weight[5] = torch.nan
+    with pytest.raises(tts_jax.NumericalError):
+        tts_jax.load(tiny.save(built, tmp_path)).generate("hi")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("dtype", "near_tie"), [("float32", 1e-3), ("bfloat16", 0.125)])
+def test_a_real_pair_says_what_transformers_says(dtype, near_tie):
+    name, messages = (
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        [{"role": "user", "content": "Count to ten in Chinese."}],
+    )
+    engine = tts_jax.load(name, drafter="HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
+    result = engine.generate(messages, temperature=0, max_tokens=40)
+
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = words.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    built = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    reference.assert_greedy(built, prompt, result.token_ids, near_tie)
+    assert result.text == words.decode(result.token_ids, skip_special_tokens=True).rstrip("\ufffd")
+    assert result.stats.acceptance_length > 1.5
