@@ -75,8 +75,8 @@ def test_the_update_follows_finite_differences(trains, loss):
         ahead, behind = (
             loss_at(optax.tree.add_scale(moved, step, direction)).mean() for step in (3e-5, -3e-5)
         )
-        assert optax.tree.vdot(gradient, direction) == pytest.approx(
-            (ahead - behind) / 6e-5, rel=0.01, abs=0.01
+        assert float(optax.tree.vdot(gradient, direction)) == pytest.approx(
+            float(ahead - behind) / 6e-5, rel=0.01, abs=0.01
         )
 
 

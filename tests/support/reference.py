@@ -92,7 +92,8 @@ def fit(samples, law):
     if counts[expected == 0].any():
         return 0.0
     # Rare texts are pooled with the rarest of the common ones.
-    rare = expected <= expected[expected >= 10].min()
+    rare = expected < 10
+    rare[np.where(rare, np.inf, expected).argmin()] = True
     pooled = [np.append(cells[~rare], cells[rare].sum()) for cells in (counts, expected)]
     return scipy.stats.chisquare(*pooled).pvalue
 

@@ -25,8 +25,8 @@ TOKENIZERS = {"bytes": tiny.tokenizer().backend_tokenizer, "sentencepiece": sent
 TEXT = st.text("ab 你好สวัสดี😀\u200d👩\n", max_size=20)
 
 
-def streamed(backend, prompt, tokens, stops=()):
-    stream, pieces = TextStream(backend, backend.encode(prompt).ids, stops), []
+def streamed(backend, tokens, stops=()):
+    stream, pieces = TextStream(backend, stops), []
     for token in tokens:
         pieces.append(stream.push(token))
         if stream.stopped:
@@ -35,15 +35,15 @@ def streamed(backend, prompt, tokens, stops=()):
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
-@given(prompt=TEXT.filter(str.strip), text=TEXT)
-def test_pieces_join_to_the_text(kind, prompt, text):
-    assert streamed(TOKENIZERS[kind], prompt, TOKENIZERS[kind].encode(text).ids) == text
+@given(text=TEXT)
+def test_pieces_join_to_the_text(kind, text):
+    assert streamed(TOKENIZERS[kind], TOKENIZERS[kind].encode(text).ids) == text
 
 
 @given(text=st.text("ab你", max_size=12), stops=st.lists(st.text("ab你", min_size=1, max_size=3), max_size=3))
 def test_text_ends_before_the_first_stop_string_to_be_completed(text, stops):
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    assert streamed(TOKENIZERS["bytes"], "a", text.encode(), stops) == (
+    assert streamed(TOKENIZERS["bytes"], text.encode(), stops) == (
         text[: min(found)[1]] if found else text
     )
 
@@ -59,4 +59,4 @@ def test_broken_bytes_and_unknown_ids_lose_no_other_text(kind):
         *backend.encode("b").ids,
         *"好".encode()[:2],
     ]
-    assert streamed(backend, "a", tokens) == "你\ufffd abb"
+    assert streamed(backend, tokens) == "你\ufffd abb"

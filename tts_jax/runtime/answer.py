@@ -63,7 +63,7 @@ class Answer:
 
     def __init__(self, request: Request, tokenizer: tokenizers.Tokenizer) -> None:
         self._request = request
-        self._stream = TextStream(tokenizer, request.tokens, request.stop)
+        self._stream = TextStream(tokenizer, request.stop)
         self._pieces: list[str] = []
         self._taken = 0
         self._token_ids: list[int] = []

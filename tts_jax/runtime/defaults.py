@@ -64,7 +64,7 @@ def for_device(dtype: str) -> DeviceDefaults:
         return DeviceDefaults()
     rows_are_cheap = dtype == "bfloat16" and hardware.cpu_multiplies_bfloat16()
     return (
-        _CPU._replace(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.25)) if rows_are_cheap else _CPU
+        _CPU._replace(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.15)) if rows_are_cheap else _CPU
     )
 
 

@@ -3,19 +3,25 @@
 from collections.abc import Sequence
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
-# Some tokenizers drop the space before a first word, so decoding starts inside the prompt.
-_CONTEXT_TOKENS = 8
+# A run of this many undecodable bytes is no longer the start of a character.
+_LONGEST_FRAGMENT = 16
 
 
 class TextStream:
-    """Releases text once it is whole characters and cannot be the start of a stop string."""
+    """Releases text once it is whole characters and cannot be the start of a stop string.
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    The library's `DecodeStream` would hold back the whole characters of a token that ends in part
+    of another, and it raises on a stray byte.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
-        self._decoder = DecodeStream(skip_special_tokens=True)
-        self._decoder.step(tokenizer, list(prompt[-_CONTEXT_TOKENS:]))
+        # Some tokenizers drop the space before a first word, so tokens are decoded after another.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(tokenizer.decode(self._anchor))
+        self._unfinished: list[int] = []
+        self._released = 0
         self._held = ""
         self.stopped = False
 
@@ -35,9 +41,11 @@ class TextStream:
         return text
 
     def _decode(self, token: int) -> str:
-        try:
-            return self._decoder.step(self._tokenizer, token) or ""
-        except Exception:
-            # With byte fallback, a stray byte spoils the bytes before it, which are already out.
-            self._decoder = DecodeStream(skip_special_tokens=True)
-            return "\ufffd" + self._tokenizer.decode([token]).lstrip("\ufffd")
+        self._unfinished.append(token)
+        text = self._tokenizer.decode(self._anchor + self._unfinished)[self._anchor_length :]
+        start, whole = self._released, len(text.rstrip("\ufffd"))
+        if 0 < len(text) - whole < _LONGEST_FRAGMENT:
+            self._released = max(start, whole)
+            return text[start:whole]
+        self._unfinished, self._released = [], 0
+        return text[start:]
