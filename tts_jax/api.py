@@ -18,6 +18,7 @@ from tts_jax.progress import Progress, silent
 from tts_jax.runtime import defaults
 from tts_jax.runtime.answer import Result
 from tts_jax.runtime.assembly import WEIGHTLESS_DRAFTERS, assemble
+from tts_jax.runtime.batch import Setup
 from tts_jax.runtime.programs import Programs, enable_persistent_cache
 from tts_jax.runtime.request import Request
 from tts_jax.runtime.run import Run
@@ -84,17 +85,20 @@ class Engine:
             self._drafter.model if self._drafter else name,
             self._saved.manifest.trains if self._saved else None,
         )
+        self._int8_drafter = self._wants_int8_drafter()
 
     @functools.cached_property
     def weights(self) -> Weights:
         """The arrays that `decoder` takes, loaded on first use."""
         progress = self._programs.progress
-        drafter = self._drafter.tensors(self.dtype, progress) if self._drafter else None
+        drafter = (
+            self._drafter.tensors(self.dtype, progress, int8=self._int8_drafter) if self._drafter else None
+        )
         adapter = self._saved.parameters(drafter) if self._saved and drafter else None
         return Weights(self._target.tensors(self.dtype, progress), drafter, adapter)
 
     @overload
-    def generate(self, prompts: Prompt, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: Prompt, **options: Any) -> Result: ...
     @overload
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]: ...
     def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:
@@ -133,14 +137,8 @@ class Engine:
 
     def run(self, requests: Sequence[Request]) -> Iterator[str | Result]:
         """Yields each request's text, piece by piece, and then its result, in order."""
-        self._last_run = Run(
-            self.decoder,
-            self.weights,
-            self.tokenizer.backend,
-            self._programs,
-            self._device,
-            requests,
-        )
+        setup = Setup(self.decoder, self.weights, self._programs, self._device)
+        self._last_run = Run(setup, self.tokenizer.backend, requests)
         return iter(self._last_run)
 
     def replace(self, **options: Any) -> "Engine":
@@ -170,6 +168,13 @@ class Engine:
         from tts_jax.checkpoints.adapters import SavedAdapter
 
         return SavedAdapter.open(self.options.adapter.expanduser(), self._target, self._drafter)
+
+    def _wants_int8_drafter(self) -> bool:
+        if self.options.int8_drafter and self.decoder.learner:
+            raise InputError("int8_drafter needs a frozen drafter: set adapt to 'off', and give no adapter")
+        if self.options.int8_drafter is not None:
+            return self.options.int8_drafter
+        return self._device.int8_drafter and not self.decoder.learner and self._drafter is not self._target
 
     def _require_memory(self) -> None:
         pair = filter(None, (self._target, self._drafter))

@@ -14,9 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MAX_DRAFTED_TOKENS = 512
 
 _Name = Annotated[
-    str,
-    pydantic.BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v),
-    Field(min_length=1),
+    str, pydantic.BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)
 ]
 _Strings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
@@ -34,20 +32,21 @@ class EngineOptions(Options, frozen=True):
     model: _Name = DEFAULT_MODEL
     drafter: _Name = "auto"
     dtype: Literal["float32", "bfloat16"] | None = None
+    int8_drafter: bool | None = None
     verify: Literal["spectr-gbv", "token"] = "spectr-gbv"
-    drafts: int | None = Field(None, ge=1, le=32)
-    draft_length: int | None = Field(None, ge=1, le=64)
-    stride: int | None = Field(None, ge=1, le=64)
-    batch_size: int | None = Field(None, ge=1, le=1024)
+    drafts: int | None = Field(default=None, ge=1, le=32)
+    draft_length: int | None = Field(default=None, ge=1, le=64)
+    stride: int | None = Field(default=None, ge=1, le=64)
+    batch_size: int | None = Field(default=None, ge=1, le=1024)
     adapt: Literal["auto", "on", "off"] = "auto"
     adapt_scope: Literal["run", "request"] = "run"
     adapt_weights: Literal["lora", "full"] | None = None
     adapt_timing: Literal["immediate", "pipelined"] = "immediate"
     adapt_loss: Literal["kl", "acceptance"] = "kl"
-    adapt_proximity: float = Field(0.0, ge=0)
-    adapt_depth_decay: float | None = Field(None, gt=0, le=1)
-    lora_rank: int | None = Field(None, ge=1, le=256)
-    learning_rate: float | None = Field(None, gt=0)
+    adapt_proximity: float = Field(default=0.0, ge=0)
+    adapt_depth_decay: float | None = Field(default=None, gt=0, le=1)
+    lora_rank: int | None = Field(default=None, ge=1, le=256)
+    learning_rate: float | None = Field(default=None, gt=0)
     adapter: Path | None = None
 
     @pydantic.model_validator(mode="after")
@@ -60,19 +59,19 @@ class EngineOptions(Options, frozen=True):
 class SamplingOptions(Options, frozen=True):
     """The settings that a checkpoint's generation config can supply."""
 
-    temperature: float | None = Field(None, ge=0, le=1e6)
-    top_k: int | None = Field(None, ge=0, lt=2**31)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
-    presence_penalty: float | None = Field(None, ge=-1e3, le=1e3)
+    temperature: float | None = Field(default=None, ge=0, le=1e6)
+    top_k: int | None = Field(default=None, ge=0, lt=2**31)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=1e-3, le=1e3)
+    presence_penalty: float | None = Field(default=None, ge=-1e3, le=1e3)
 
 
 class GenerationOptions(SamplingOptions, frozen=True):
     """What one call generates."""
 
-    seed: int | None = Field(None, ge=0)
-    max_tokens: int = Field(32_768, ge=1)
+    seed: int | None = Field(default=None, ge=0)
+    max_tokens: int = Field(default=32_768, ge=1)
     stop: _Strings = ()
     ignore_eos: bool = False
     raw: bool = False

@@ -57,10 +57,7 @@ class Sampling(NamedTuple):
 
 @jax.vmap
 def probabilities(
-    logits: Float[Array, "B N V"],
-    sampling: Sampling,
-    transcript: Transcript,
-    drafted: Int[Array, "B N M"],
+    logits: Float[Array, "B N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "B N M"]
 ) -> Float[Array, "B N V"]:
     """Applies penalties, temperature, top-k, top-p and min-p, in the order of transformers.
 
@@ -97,10 +94,7 @@ def sample(key: PRNGKeyArray, mass: Float[Array, " V"]) -> Int[Array, ""]:
 
 
 def _penalise(
-    logits: Float[Array, "N V"],
-    sampling: Sampling,
-    transcript: Transcript,
-    drafted: Int[Array, "N M"],
+    logits: Float[Array, "N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "N M"]
 ) -> Float[Array, "N V"]:
     def mark(seen: Array, tokens: Array) -> Array:
         return seen.at[tokens].set(True, mode="drop", wrap_negative_indices=False)

@@ -43,9 +43,7 @@ def test_pieces_join_to_the_text(kind, text):
 @given(text=st.text("ab你", max_size=12), stops=st.lists(st.text("ab你", min_size=1, max_size=3), max_size=3))
 def test_text_ends_before_the_first_stop_string_to_be_completed(text, stops):
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    assert streamed(TOKENIZERS["bytes"], text.encode(), stops) == (
-        text[: min(found)[1]] if found else text
-    )
+    assert streamed(TOKENIZERS["bytes"], text.encode(), stops) == (text[: min(found)[1]] if found else text)
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)

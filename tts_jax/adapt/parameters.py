@@ -51,9 +51,7 @@ class LoRA:
     def attach(self, served: Tensors, tensors: Tensors) -> Tensors:
         adapted = {
             f"{layer}.weight": LowRank(
-                tensors[f"{layer}.weight"],
-                served[f"{layer}.lora_A.weight"],
-                served[f"{layer}.lora_B.weight"],
+                tensors[f"{layer}.weight"], served[f"{layer}.lora_A.weight"], served[f"{layer}.lora_B.weight"]
             )
             for layer in self._layers(tensors)
         }

@@ -55,12 +55,12 @@ def compare_adaptation(
     model: str = DEFAULT_MODEL,
     drafter: str = _DRAFTER,
     prompts: Path = _PROMPTS,
-    temperature: float = 0.7,
-    max_tokens: int = 128,
+    temperature: float = 0,
+    max_tokens: int = 96,
     draft_length: int = 5,
 ) -> None:
     """Acceptance length, frozen and adapting, for a mismatched drafter and for a good one."""
-    engine = api.load(model, drafter=drafter, drafts=1, draft_length=draft_length)
+    engine = api.load(model, drafter=drafter, drafts=1, draft_length=draft_length, int8_drafter=False)
     _print(adaptation.compare(engine, read_prompts(prompts), temperature, max_tokens))
 
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from tts_jax.checkpoints.source import Source
 from tts_jax.checkpoints.tensors import TensorFiles
 from tts_jax.errors import CheckpointError, naming, validated
-from tts_jax.models.language_model import LanguageModel, Tensors
+from tts_jax.models.language_model import LanguageModel, Tensors, quantise
 from tts_jax.options import SamplingOptions
 from tts_jax.progress import Progress, silent
 
@@ -23,7 +23,7 @@ class Checkpoint:
         self._config = source.read_json("config.json")
         has_defaults = source.has("generation_config.json")
         self._generation = source.read_json("generation_config.json") if has_defaults else {}
-        self._tensors: dict[jnp.dtype, Tensors] = {}
+        self._tensors: dict[tuple[jnp.dtype, bool], Tensors] = {}
         with naming(self.name):
             self.model = LanguageModel.from_config(self._config)
             self.sampling = _sampling_defaults(self._generation)
@@ -35,20 +35,22 @@ class Checkpoint:
     @property
     def end_tokens(self) -> set[int]:
         named = [config.get("eos_token_id") for config in (self._config, self._generation)]
-        return {token for ids in named for token in (ids if isinstance(ids, list) else [ids])} - {None}
+        listed = (ids if isinstance(ids, list) else [ids] for ids in named)
+        return {token for ids in listed for token in ids if isinstance(token, int)}
 
     @functools.cached_property
     def files(self) -> TensorFiles:
         return TensorFiles(self.source, self.model)
 
-    def tensors(self, dtype: DTypeLike, progress: Progress = silent) -> Tensors:
-        """The weights on the default device. They are read once, and then shared."""
-        dtype = jnp.dtype(dtype)
-        if dtype not in self._tensors:
+    def tensors(self, dtype: DTypeLike, progress: Progress = silent, *, int8: bool = False) -> Tensors:
+        """The weights on the default device. Each form of them is read once, and then shared."""
+        form = (jnp.dtype(dtype), int8)
+        if form not in self._tensors:
             files = self.files
             with progress(f"Loading {self.name}") as advance:
-                self._tensors[dtype] = files.read(dtype, advance)
-        return self._tensors[dtype]
+                tensors = files.read(dtype, advance)
+                self._tensors[form] = quantise(tensors) if int8 else tensors
+        return self._tensors[form]
 
 
 def load_model(name: str, dtype: DTypeLike = jnp.bfloat16) -> tuple[LanguageModel, Tensors]:

@@ -44,8 +44,7 @@ def generate(
     output: Annotated[Path | None, _io("Write those lines to a new file.")] = None,
     logprobs: Annotated[bool | None, _io("Add each token's log-probability to them.")] = None,
     model: Annotated[
-        str | None,
-        _models("A Hub id, with optional @revision, or a folder.", default=DEFAULT_MODEL),
+        str | None, _models("A Hub id, with optional @revision, or a folder.", default=DEFAULT_MODEL)
     ] = None,
     drafter: Annotated[
         str | None, _models("A Hub id, a folder, ngram, none or auto.", default="auto")

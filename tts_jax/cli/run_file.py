@@ -67,4 +67,4 @@ def _grouped(values: Mapping[str, Any]) -> RunOptions:
     def share_of(group: type[Options]) -> Any:
         return validated(group, {key: values[key] for key in values.keys() & _keys(group)})
 
-    return RunOptions(*map(share_of, (EngineOptions, GenerationOptions, CommandOptions)))
+    return RunOptions(share_of(EngineOptions), share_of(GenerationOptions), share_of(CommandOptions))

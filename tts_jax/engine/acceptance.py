@@ -13,11 +13,7 @@ from tts_jax.verify import Rule, match
 
 
 def accept(
-    rule: Rule,
-    keys: Key[Array, " B"],
-    state: State,
-    proposal: Proposal,
-    logits: Float[Array, "B N V"],
+    rule: Rule, keys: Key[Array, " B"], state: State, proposal: Proposal, logits: Float[Array, "B N V"]
 ) -> tuple[Int[Array, "B L+1"], RoundInfo]:
     """Returns the accepted path, from the root, and the token that follows each of its nodes."""
     tree = proposal.tree

@@ -76,10 +76,5 @@ def rollout(
     mask = jnp.arange(max_tokens) < tally.lengths[:, None]
     generated = state.transcript.window(state.transcript.prompt_lengths, max_tokens)
     return Rollout(
-        jnp.where(mask, generated, 0),
-        mask,
-        tally.logprobs,
-        state.status,
-        tally.rounds,
-        state.adapter,
+        jnp.where(mask, generated, 0), mask, tally.logprobs, state.status, tally.rounds, state.adapter
     )

@@ -16,6 +16,7 @@ from tts_jax import hardware
 from tts_jax.errors import CheckpointError
 from tts_jax.models.cache import Cache, KeyValues
 from tts_jax.models.config import ModelConfig
+from tts_jax.models.matmul import Quantised
 from tts_jax.models.transformer import Transformer
 
 Tensors = Mapping[str, Any]
@@ -66,7 +67,7 @@ class LanguageModel:
     def empty_cache(self, tensors: Tensors, batch: int, capacity: int) -> Cache:
         config = self.config
         # On a CPU, XLA rewrites a whole bfloat16 array to change one entry of it.
-        dtype = jnp.float32 if hardware.on_cpu() else tensors["model.embed_tokens.weight"].dtype
+        dtype = jnp.float32 if hardware.on_cpu() else tensors["model.norm.weight"].dtype
         shape = (batch, config.num_key_value_heads, capacity, config.head_dim)
         layers = tuple(
             KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
@@ -80,6 +81,14 @@ class LanguageModel:
             name: _random_tensor(jax.random.fold_in(key, index), shape, dtype)
             for index, (name, shape) in enumerate(self.shapes.items())
         }
+
+
+def quantise(tensors: Tensors) -> Tensors:
+    """The same model with its matrices in int8."""
+    return {name: _quantised(x) if x.ndim == 2 else x for name, x in tensors.items()}
+
+
+_quantised = jax.jit(Quantised.of)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tts_jax.models.matmul import project
+from tts_jax.models.matmul import Quantised, project
 
 
 class Linear(nnx.Module):
@@ -23,9 +23,10 @@ class Embedding(Linear):
 
     def lookup(self, tokens: Int[Array, "B N"]) -> Float[Array, "B N H"]:
         # Without the barrier, XLA on a CPU widens the whole table ahead of any loop around this.
-        table, tokens = jax.lax.optimization_barrier((self.weight[...], tokens))
+        table, tokens = jax.lax.optimization_barrier((self.weight.get_value(), tokens))
         # Clipping lets a drafter read ids that only its target has rows for.
-        return jnp.take(table, tokens, axis=0, mode="clip").astype(jnp.float32)
+        rows = jax.tree.map(lambda part: jnp.take(part, tokens, axis=0, mode="clip"), table)
+        return rows.values * rows.scales if isinstance(rows, Quantised) else rows.astype(jnp.float32)
 
 
 class RMSNorm(nnx.Module):

@@ -1,10 +1,10 @@
 """The product of activations with a weight matrix, where decoding spends nearly all its time."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int8
 
 from tts_jax import hardware
 
@@ -21,7 +21,24 @@ class LowRank(NamedTuple):
         return self.base.shape
 
 
-Matrix = Float[Array, "out in"] | LowRank
+class Quantised(NamedTuple):
+    """The matrix `values * scales`, in half the bytes of bfloat16. It has no gradient."""
+
+    values: Int8[Array, "out in"]
+    scales: Float[Array, "out 1"]
+
+    @classmethod
+    def of(cls, matrix: Float[Array, "out in"]) -> Self:
+        matrix = matrix.astype(jnp.float32)
+        scales = jnp.maximum(jnp.abs(matrix).max(-1, keepdims=True), 1e-30) / 127
+        return cls(jnp.round(matrix / scales).astype(jnp.int8), scales)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+Matrix = Float[Array, "out in"] | LowRank | Quantised
 
 
 def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N out"]:
@@ -31,7 +48,8 @@ def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N
         correction = groups @ weight.down.mT @ weight.up.mT
         return project(inputs, weight.base) + correction.reshape(*inputs.shape[:-1], -1)
     rows = inputs.reshape(-1, inputs.shape[-1])
-    return _product(rows, weight).reshape(*inputs.shape[:-1], -1)
+    outputs = _integer_product(rows, weight) if isinstance(weight, Quantised) else _product(rows, weight)
+    return outputs.reshape(*inputs.shape[:-1], -1)
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
@@ -42,12 +60,17 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
     """
     precision = "highest" if right.dtype == jnp.float32 else "default"
     return jnp.einsum(
-        subscripts,
-        left.astype(right.dtype),
-        right,
-        precision=precision,
-        preferred_element_type=jnp.float32,
+        subscripts, left.astype(right.dtype), right, precision=precision, preferred_element_type=jnp.float32
     )
+
+
+def _integer_product(rows: Float[Array, "R in"], weight: Quantised) -> Float[Array, "R out"]:
+    """Rounds each row to two int8 digits, since one would lose all but its few largest channels."""
+    high = Quantised.of(rows)
+    low = jnp.round((rows / high.scales - high.values) * 254).astype(jnp.int8)
+    digits = jnp.concatenate([high.values, low])
+    sums = jnp.einsum("ri,oi->ro", digits, weight.values, preferred_element_type=jnp.int32)
+    return (sums[: len(rows)] + sums[len(rows) :] / 254) * high.scales * weight.scales.T
 
 
 @jax.custom_vjp

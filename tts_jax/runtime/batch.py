@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,46 +16,41 @@ from tts_jax.drafters.base import Weights
 from tts_jax.engine.decoder import Decoder
 from tts_jax.engine.state import State, Status, StepInfo
 from tts_jax.runtime.defaults import DeviceDefaults
-from tts_jax.runtime.programs import Programs
+from tts_jax.runtime.programs import Programs, Rehearsal
 from tts_jax.runtime.request import Request, stack_sampling
 from tts_jax.sampling import Sampling
 
 SMALLEST_BUCKET = 512
 
 
+class Setup(NamedTuple):
+    """What every batch of an engine runs with."""
+
+    decoder: Decoder
+    weights: Weights
+    programs: Programs
+    device: DeviceDefaults
+
+
 class Batch:
     """Owns the state of `size` rows, and donates it to every call. Spare rows stay idle."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        weights: Weights,
-        programs: Programs,
-        device: DeviceDefaults,
-        requests: Sequence[Request],
-        size: int,
-        adapter: Adapter | None,
-    ) -> None:
-        self._decoder, self._weights, self._programs, self._device = (
-            decoder,
-            weights,
-            programs,
-            device,
-        )
+    def __init__(self, setup: Setup, requests: Sequence[Request], size: int, adapter: Adapter | None) -> None:
+        self._decoder, self._weights, self._programs, self._device = setup
         self._prompts = [request.tokens for request in requests] + [[]] * (size - len(requests))
         rows = [*requests, *[requests[0]] * (size - len(requests))]
         self._lengths = np.array([len(prompt) for prompt in self._prompts], np.int32)
         self._final_lengths = self._lengths + [row.max_tokens for row in rows]
         self._ended = self._lengths == 0
 
-        arguments = (
-            weights,
-            np.stack([row.key_data for row in rows]),
-            stack_sampling(rows),
-            adapter,
-        )
-        empty = programs.get("the cache", _empty, *arguments, decoder=decoder, capacity=self._bucket())
-        self._require_memory(empty)
+        arguments = (self._weights, np.stack([row.key_data for row in rows]), stack_sampling(rows), adapter)
+        empty = self._allocator(_empty, *arguments, capacity=self._bucket())
+
+        def rehearse(step: jax.stages.Compiled) -> None:
+            throwaway = empty(*arguments)._replace(status=np.full(size, Status.RUNNING, np.int32))
+            jax.block_until_ready(step(self._weights, throwaway, self._ended))
+
+        self._step = self._step_program(empty.out_info, rehearse)
         self._state: State = empty(*arguments)
 
     @property
@@ -63,11 +59,11 @@ class Batch:
 
     def prefill(self) -> None:
         width = self._device.prefill_chunk
-        chunks = -(-self._lengths.max() // width)
-        tokens = np.stack([np.pad(np.int32(p), (0, chunks * width - len(p))) for p in self._prompts])
+        padded = -(-self._lengths.max() // width) * width
+        tokens = np.array([[*prompt, *[0] * (padded - len(prompt))] for prompt in self._prompts], np.int32)
         arguments = (self._weights, self._state, tokens[:, :width], self._lengths)
         extend = self._programs.get("prefill", _extend, *arguments, decoder=self._decoder)
-        for start in range(0, chunks * width, width):
+        for start in range(0, padded, width):
             counts = np.clip(self._lengths - start, 0, width, dtype=np.int32)
             self._state = extend(self._weights, self._state, tokens[:, start : start + width], counts)
         jax.block_until_ready(self._state)
@@ -75,14 +71,12 @@ class Batch:
     def steps(self) -> Iterator[StepInfo]:
         """Yields each step's results, as NumPy arrays, until every row has ended."""
         launched: collections.deque[StepInfo] = collections.deque()
-        step = None
         while not self._ended.all():
-            if self._grow() or step is None:
-                arguments = (self._weights, self._state, self._ended)
-                purpose = f"decoding for up to {self._state.transcript.capacity} tokens"
-                step = self._programs.get(purpose, _step, *arguments, decoder=self._decoder)
+            if (capacity := self._bucket()) > self._state.transcript.capacity:
+                self._state = self._allocator(_grow, self._state, capacity=capacity)(self._state)
+                self._step = self._step_program(self._state)
             while len(launched) <= self._device.runs_ahead:
-                self._state, info = step(self._weights, self._state, self._ended.copy())
+                self._state, info = self._step(self._weights, self._state, self._ended.copy())
                 launched.append(jax.copy_to_host_async(info))
             info = jax.device_get(launched.popleft())
             self._lengths += info.rounds.counts.sum(0)
@@ -101,22 +95,27 @@ class Batch:
         needed = np.minimum(self._lengths + headroom, self._final_lengths)[~self._ended].max()
         return max(SMALLEST_BUCKET, 1 << int(needed - 1).bit_length())
 
-    def _grow(self) -> bool:
-        if (capacity := self._bucket()) <= self._state.transcript.capacity:
-            return False
-        grow = self._programs.get("the cache", _grow, self._state, decoder=self._decoder, capacity=capacity)
-        self._require_memory(grow)
-        self._state = grow(self._state)
-        return True
+    def _step_program(self, state: State, rehearse: Rehearsal | None = None) -> jax.stages.Compiled:
+        purpose = f"decoding for up to {state.transcript.capacity} tokens"
+        arguments = (self._weights, state, self._ended)
+        return self._programs.get(purpose, _step, *arguments, rehearse=rehearse, decoder=self._decoder)
 
-    def _require_memory(self, program: jax.stages.Compiled) -> None:
-        def size(arrays: object) -> int:
-            return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-
-        state = program.out_info
-        batch, capacity = state.transcript.tokens.shape
-        needs = {"weights": size(self._weights), f"{batch} rows of {capacity} tokens": size(state)}
-        hardware.require_memory(needs, "lower the batch size or the number of tokens")
+    def _allocator(self, function: Any, *arguments: Any, capacity: int) -> jax.stages.Compiled:
+        """A program that makes a state, if that state will fit beside what is already held."""
+        program = self._programs.get(
+            "the cache", function, *arguments, decoder=self._decoder, capacity=capacity
+        )
+        held = {id(x): x for x in jax.tree.leaves((self._weights, arguments))}
+        needs = {
+            "what is loaded": held,
+            f"a cache of {len(self._ended)} × {capacity} tokens": program.out_info,
+        }
+        sizes = {
+            what: sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(each))
+            for what, each in needs.items()
+        }
+        hardware.require_memory(sizes, "lower the batch size or the number of tokens")
+        return program
 
 
 @functools.partial(jax.jit, static_argnames=("decoder", "capacity"))
@@ -135,12 +134,7 @@ def _empty(
 
 @functools.partial(jax.jit, static_argnames="decoder", donate_argnames="state")
 def _extend(
-    weights: Weights,
-    state: State,
-    tokens: Int[Array, "B W"],
-    counts: Int[Array, " B"],
-    *,
-    decoder: Decoder,
+    weights: Weights, state: State, tokens: Int[Array, "B W"], counts: Int[Array, " B"], *, decoder: Decoder
 ) -> State:
     return decoder.extend(weights, state, tokens, counts)
 

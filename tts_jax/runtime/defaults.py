@@ -31,6 +31,7 @@ class DeviceDefaults(NamedTuple):
 
     Attributes:
         shape: The round, unless the user fixes K or L.
+        int8_drafter: Whether a frozen drafter is quantised, which cannot change the output.
         adapts: Whether "auto" trains the drafter.
         stride: S while the drafter trains.
         frozen_stride: The rounds between two looks by the host while it does not.
@@ -41,6 +42,7 @@ class DeviceDefaults(NamedTuple):
     """
 
     shape: Shape = Shape(drafts=3, length=5, nodes=15)
+    int8_drafter: bool = False
     adapts: bool = True
     stride: int = 5
     frozen_stride: int = 4
@@ -51,6 +53,7 @@ class DeviceDefaults(NamedTuple):
 
 _CPU = DeviceDefaults(
     shape=Shape(drafts=1, length=5, nodes=5, min_gain=0.2),
+    int8_drafter=True,
     adapts=False,
     frozen_stride=1,
     batch_size=1,
@@ -62,10 +65,11 @@ _CPU = DeviceDefaults(
 def for_device(dtype: str) -> DeviceDefaults:
     if not hardware.on_cpu():
         return DeviceDefaults()
-    rows_are_cheap = dtype == "bfloat16" and hardware.cpu_multiplies_bfloat16()
-    return (
-        _CPU._replace(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.15)) if rows_are_cheap else _CPU
-    )
+    if dtype == "float32":
+        return _CPU._replace(int8_drafter=False)
+    if hardware.cpu_multiplies_bfloat16():
+        return _CPU._replace(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.15))
+    return _CPU
 
 
 def dtype_for(stored: str | None) -> str:

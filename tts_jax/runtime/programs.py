@@ -1,13 +1,15 @@
 """Compiles ahead of each first call, so that compilation is shown and is timed apart."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import platformdirs
 
 from tts_jax.progress import Progress
+
+Rehearsal = Callable[[jax.stages.Compiled], None]
 
 
 def enable_persistent_cache() -> None:
@@ -25,14 +27,27 @@ class Programs:
         self.compile_seconds = 0.0
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
 
-    def get(self, purpose: str, function: Any, *arguments: Any, **static: Hashable) -> jax.stages.Compiled:
-        """The jitted `function`, compiled for arguments like these. Keywords must be static."""
+    def get(
+        self,
+        purpose: str,
+        function: Any,
+        *arguments: Any,
+        rehearse: Rehearsal | None = None,
+        **static: Hashable,
+    ) -> jax.stages.Compiled:
+        """The jitted `function`, compiled for arguments like these and for the `static` keywords.
+
+        XLA builds its library kernels during a program's first run, which takes over a second on a
+        CPU. `rehearse` makes that run part of compilation.
+        """
         leaves, structure = jax.tree.flatten(arguments)
         signature = (function, structure, *static.items(), *((x.shape, x.dtype) for x in leaves))
         if signature not in self._compiled:
             start = time.perf_counter()
             with self.progress(f"Compiling {purpose}"):
                 self._compiled[signature] = function.lower(*arguments, **static).compile()
+                if rehearse:
+                    rehearse(self._compiled[signature])
             self.compile_seconds += time.perf_counter() - start
         return self._compiled[signature]
 

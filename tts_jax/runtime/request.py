@@ -35,8 +35,7 @@ def stack_sampling(requests: Sequence[Request]) -> Sampling:
     """The settings of a batch. A filter that no row uses is left out, and so costs nothing."""
     columns = {
         name: np.array(
-            [request.sampling[name] for request in requests],
-            np.int32 if name == "top_k" else np.float32,
+            [request.sampling[name] for request in requests], np.int32 if name == "top_k" else np.float32
         )
         for name, off in defaults.SAMPLING.items()
         if name == "temperature" or any(request.sampling[name] != off for request in requests)

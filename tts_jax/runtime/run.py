@@ -5,12 +5,8 @@ from collections.abc import Iterator, Sequence
 import tokenizers
 
 from tts_jax.adapt.learner import Adapter
-from tts_jax.drafters.base import Weights
-from tts_jax.engine.decoder import Decoder
 from tts_jax.runtime.answer import Answer, Result
-from tts_jax.runtime.batch import Batch
-from tts_jax.runtime.defaults import DeviceDefaults
-from tts_jax.runtime.programs import Programs
+from tts_jax.runtime.batch import Batch, Setup
 from tts_jax.runtime.request import Request
 
 
@@ -21,18 +17,9 @@ class Run:
         adapter: What the drafter has learned from the batches finished so far.
     """
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        weights: Weights,
-        tokenizer: tokenizers.Tokenizer,
-        programs: Programs,
-        device: DeviceDefaults,
-        requests: Sequence[Request],
-    ) -> None:
-        self._decoder, self._weights, self._tokenizer = decoder, weights, tokenizer
-        self._programs, self._device, self._requests = programs, device, requests
-        self._size = max(1, min(device.batch_size, len(requests)))
+    def __init__(self, setup: Setup, tokenizer: tokenizers.Tokenizer, requests: Sequence[Request]) -> None:
+        self._setup, self._tokenizer, self._requests = setup, tokenizer, requests
+        self._size = max(1, min(setup.device.batch_size, len(requests)))
         self.adapter: Adapter | None = None
 
     def __iter__(self) -> Iterator[str | Result]:
@@ -40,11 +27,9 @@ class Run:
             yield from self._run_batch(self._requests[start : start + self._size])
 
     def _run_batch(self, requests: Sequence[Request]) -> Iterator[str | Result]:
-        programs = self._programs
+        programs = self._setup.programs
         compiled_before, started = programs.compile_seconds, programs.clock()
-        batch = Batch(
-            self._decoder, self._weights, programs, self._device, requests, self._size, self.adapter
-        )
+        batch = Batch(self._setup, requests, self._size, self.adapter)
         batch.prefill()
         prefilled = programs.clock()
 

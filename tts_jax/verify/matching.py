@@ -1,7 +1,6 @@
 """Verification of a tree whose tokens were chosen rather than sampled."""
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tts_jax.sampling import sample
