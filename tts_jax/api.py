@@ -91,9 +91,9 @@ class Engine:
     def weights(self) -> Weights:
         """The arrays that `decoder` takes, loaded on first use."""
         progress = self._programs.progress
-        drafter = (
-            self._drafter.tensors(self.dtype, progress, int8=self._int8_drafter) if self._drafter else None
-        )
+        drafter = None
+        if self._drafter:
+            drafter = self._drafter.tensors(self.dtype, progress, int8=self._int8_drafter)
         adapter = self._saved.parameters(drafter) if self._saved and drafter else None
         return Weights(self._target.tensors(self.dtype, progress), drafter, adapter)
 

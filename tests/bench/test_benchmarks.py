@@ -22,7 +22,9 @@ def test_the_random_models_have_the_published_sizes():
 
 
 def test_both_engines_decode_the_same_prompts(target, drafter):
-    rows = list(decoding.compare(tts_jax.load(target, drafter=drafter), RECORDS, [0], max_tokens=10))
+    rows = list(
+        decoding.compare(tts_jax.load(target, drafter=drafter), RECORDS, [0], max_tokens=10, lookups=True)
+    )
     tokens = {row["arm"].split(" (")[0]: row["tokens"] for row in rows}
     assert tokens["tts-jax"] == tokens["tts-jax, ngram"] == 20
     # The first token of each answer comes with prefill in transformers.

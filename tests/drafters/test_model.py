@@ -9,7 +9,7 @@ PROMPTS = [[1, 2, 3, 4, 5], [9]]
 
 
 def spelled(tree, row, node):
-    return spelled(tree, row, tree.parents[row, node]) + [tree.tokens[row, node]] if node else []
+    return [*spelled(tree, row, tree.parents[row, node]), tree.tokens[row, node]] if node else []
 
 
 @pytest.mark.parametrize("shape", [{}, {"nodes": 6, "min_gain": 0.2}], ids=["fixed", "budgeted"])

@@ -29,12 +29,13 @@ def compare_decoding(
     count: Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")] = 12,
     temperature: Annotated[list[float], typer.Option(help="Repeats.")] = [0, 0.7],  # noqa: B006
     max_tokens: int = 128,
+    lookups: Annotated[bool, typer.Option(help="Also time ngram and prompt lookup.")] = False,
 ) -> None:
     """Tokens per second with default settings, beside plain decoding and transformers."""
     from tts_jax.bench import decoding  # Only this benchmark needs PyTorch.
 
     records = read_prompts(prompts)[:count]
-    _print(decoding.compare(api.load(model, drafter=drafter), records, temperature, max_tokens))
+    _print(decoding.compare(api.load(model, drafter=drafter), records, temperature, max_tokens, lookups))
 
 
 @app.command("costs")

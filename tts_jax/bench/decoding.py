@@ -14,19 +14,22 @@ Arm = Callable[[int, float, int], tuple[int, float]]
 """Takes a prompt's place, a temperature and a cap. Gives tokens and seconds."""
 
 # Plain decoding is slow, and its speed does not depend on the text.
-_PLAIN_TOKENS = 24
+_PLAIN_TOKENS = 12
 _WARM_UP_TOKENS = 24
 
 
 def compare(
-    engine: Engine, records: Sequence[Record], temperatures: Sequence[float], max_tokens: int
+    engine: Engine, records: Sequence[Record], temperatures: Sequence[float], max_tokens: int, lookups: bool
 ) -> Iterator[dict[str, Any]]:
-    """Runs every arm on one prompt before the next, so that a drifting machine favours none."""
+    """Runs every arm on one prompt before the next, so that a drifting machine favours none.
+
+    `lookups` adds each engine's drafter that copies from the text.
+    """
     arms = {
         "tts-jax": _our_arm(engine, records),
-        "tts-jax, ngram": _our_arm(engine.replace(drafter="ngram"), records),
+        **({"tts-jax, ngram": _our_arm(engine.replace(drafter="ngram"), records)} if lookups else {}),
         "tts-jax, plain": _our_arm(engine.replace(drafter="none"), records),
-        **_peer_arms(engine, records),
+        **_peer_arms(engine, records, [name for name in peer.SETTINGS if lookups or "lookup" not in name]),
     }
     for temperature in temperatures:
         tokens: collections.Counter[str] = collections.Counter()
@@ -60,7 +63,7 @@ def _our_arm(engine: Engine, records: Sequence[Record]) -> Arm:
     return decode
 
 
-def _peer_arms(engine: Engine, records: Sequence[Record]) -> dict[str, Arm]:
+def _peer_arms(engine: Engine, records: Sequence[Record], settings: Sequence[str]) -> dict[str, Arm]:
     """Each setting of transformers, in whichever dtype a short trial shows to be faster for it."""
     prompts = [request.tokens for request in engine.prepare(records, GenerationOptions())]
     peers = [peer.Peer(engine.options.model, engine.drafter_name, dtype) for dtype in peer.DTYPES]
@@ -73,7 +76,7 @@ def _peer_arms(engine: Engine, records: Sequence[Record]) -> dict[str, Arm]:
         count, seconds = decode(each, setting, 0, 0, _WARM_UP_TOKENS)
         return count / max(seconds, 1e-9)
 
-    faster = {setting: max(peers, key=functools.partial(trial_speed, setting)) for setting in peer.SETTINGS}
+    faster = {setting: max(peers, key=functools.partial(trial_speed, setting)) for setting in settings}
     return {
         f"transformers, {setting} ({each.dtype})": functools.partial(decode, each, setting)
         for setting, each in faster.items()

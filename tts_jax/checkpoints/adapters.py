@@ -94,9 +94,9 @@ def _read_manifest(folder: Path) -> Manifest:
         raise CheckpointError(f"it is damaged, or was not saved by tts-jax ({error})") from error
     if "format_version" not in stored:
         raise CheckpointError("it was not saved by tts-jax")
-    if stored["format_version"] != FORMAT_VERSION:
+    if (version := stored["format_version"]) != FORMAT_VERSION:
         raise CheckpointError(
-            f"it has format {stored['format_version']}, and this release reads {FORMAT_VERSION}; upgrade tts-jax"
+            f"it has format {version}, and this release reads {FORMAT_VERSION}; upgrade tts-jax"
         )
     return validated(Manifest, stored, CheckpointError)
 

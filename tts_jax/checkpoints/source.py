@@ -39,7 +39,8 @@ class Source:
         if path.exists() or name.startswith((".", "/", "~")):
             raise CheckpointError(f"{name} is not a folder; give the one that holds config.json")
         repository, _, revision = name.partition("@")
-        folder = _download(repository, revision or None, _SMALL_FILES)
+        with huggingface_hub.utils.disable_progress_bars():
+            folder = _download(repository, revision or None, _SMALL_FILES)
         return cls(repository, folder, folder.name)
 
     def fetch(self, files: Sequence[str]) -> None:

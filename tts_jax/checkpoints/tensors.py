@@ -2,8 +2,8 @@
 
 import contextlib
 import hashlib
-import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -36,9 +36,9 @@ class TensorFiles:
             with self._open(file) as reader:
                 for name in reader.keys():  # noqa: SIM118
                     header = reader.get_slice(name)
-                    if name in model.shapes and header.get_dtype() not in _FLOAT_TYPES:
+                    if name in model.shapes and (kind := header.get_dtype()) not in _FLOAT_TYPES:
                         raise CheckpointError(
-                            f"{source.name}: {name} is quantised as {header.get_dtype()}, which is not supported"
+                            f"{source.name}: {name} is quantised as {kind}, which is not supported"
                         )
                     self._file_of[name], shapes[name] = file, tuple(header.get_shape())
         with naming(source.name):
@@ -46,14 +46,16 @@ class TensorFiles:
             self._check_tied_head()
 
     def read(self, dtype: DTypeLike, advance: Advance) -> Tensors:
-        """Moves each tensor to the device before it reads the next."""
-        tensors = {}
-        for name, shape in self._model.shapes.items():
+        """The host holds two tensors at a time: one being read, and one on its way to the device."""
+
+        def read_one(name: str) -> jax.Array:
             with self._open(self._file_of[name]) as reader:
                 tensor = reader.get_tensor(name).astype(dtype, copy=False)
-            tensors[name] = jax.device_put(tensor).block_until_ready()
-            advance(math.prod(shape) / self._model.parameter_count)
-        return tensors
+            advance(tensor.size / self._model.parameter_count)
+            return jax.device_put(tensor).block_until_ready()
+
+        with ThreadPoolExecutor(2) as pool:
+            return dict(zip(self._model.shapes, pool.map(read_one, self._model.shapes), strict=True))
 
     def fingerprint(self) -> str:
         """Tells these weights from others of the same shapes, wherever and however they are kept."""

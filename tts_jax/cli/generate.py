@@ -97,7 +97,8 @@ def _opening_line(request: "Request") -> str:
         shape = f"K {settings['drafts']}, L {settings['draft_length']}"
         drafter += f" ({shape}, {'adapting' if settings['adapt'] else 'frozen'})"
     template = ", no chat template" if settings["raw"] else ""
-    return f"{settings['model']} in {settings['dtype']}, drafter {drafter}\n{sampling}, seed {request.seed}{template}"
+    models = f"{settings['model']} in {settings['dtype']}, drafter {drafter}"
+    return f"{models}\n{sampling}, seed {request.seed}{template}"
 
 
 def _closing_line(answers: list["Stats"], seconds: float, batch_size: int) -> str:

@@ -106,16 +106,14 @@ class Batch:
             "the cache", function, *arguments, decoder=self._decoder, capacity=capacity
         )
         held = {id(x): x for x in jax.tree.leaves((self._weights, arguments))}
-        needs = {
-            "what is loaded": held,
-            f"a cache of {len(self._ended)} × {capacity} tokens": program.out_info,
-        }
-        sizes = {
-            what: sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(each))
-            for what, each in needs.items()
-        }
-        hardware.require_memory(sizes, "lower the batch size or the number of tokens")
+        wanted = f"a cache of {len(self._ended)} × {capacity} tokens"
+        needs = {"what is loaded": _bytes_of(held), wanted: _bytes_of(program.out_info)}
+        hardware.require_memory(needs, "lower the batch size or the number of tokens")
         return program
+
+
+def _bytes_of(arrays: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 @functools.partial(jax.jit, static_argnames=("decoder", "capacity"))
