@@ -10,6 +10,7 @@ from tests.support import tiny
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+jax.config.update("jax_num_cpu_devices", 2)
 # Tiny models spend their time in LLVM. XLA's own passes still run.
 jax.config.update("jax_disable_most_optimizations", True)
 

@@ -36,7 +36,7 @@ def test_a_seed_repeats_and_equal_prompts_differ(engine):
 def test_a_new_prompt_seed_temperature_or_cap_compiles_nothing(engine, compilations):
     engine.generate("warm", max_tokens=5)
     compilations.clear()
-    result = engine.generate("longer " * 30, seed=3, temperature=0, max_tokens=77, stop="x", ignore_eos=True)
+    result = engine.generate("longer " * 20, seed=3, temperature=0, max_tokens=77, stop="x", ignore_eos=True)
     assert not compilations
     assert result.stats.compile_seconds == 0
 

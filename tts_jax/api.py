@@ -123,10 +123,8 @@ class Engine:
         self, records: Sequence[Record], options: GenerationOptions, samples: int = 1
     ) -> list[Request]:
         """Checks and tokenises every prompt, and settles its settings. Needs no weights."""
-        shared = {
-            **options.model_dump(),
-            "seed": secrets.randbits(32) if options.seed is None else options.seed,
-        }
+        seed = secrets.randbits(32) if options.seed is None else options.seed
+        shared = {**options.model_dump(), "seed": seed}
         requests = []
         for place, record in enumerate(records):
             with naming(record.origin):
@@ -203,17 +201,16 @@ class Engine:
         }
         assert options.seed is not None
         return Request(
-            record,
-            place,
-            0,
-            tokens,
-            options.seed,
-            sampling,
-            max_tokens,
-            end_tokens,
-            options.stop,
-            options.logprobs,
-            settings,
+            record=record,
+            place=place,
+            tokens=tokens,
+            seed=options.seed,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            end_tokens=end_tokens,
+            stop=options.stop,
+            logprobs=options.logprobs,
+            settings=settings,
         )
 
     @functools.cached_property

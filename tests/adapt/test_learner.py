@@ -24,7 +24,7 @@ def start(learner, prompts=PROMPTS, sampling=None, target=None, drafter=None):
         stride=2,
     )
     tokens, lengths = reference.padded(prompts)
-    init = jax.jit(decoder.init, static_argnames="capacity")
+    init = decoder.init
     return (
         decoder,
         weights,
@@ -68,7 +68,7 @@ def test_the_update_follows_finite_differences(trains, loss):
     moved = optax.tree.add(state.adapter.parameters, random_like(state.adapter.parameters, 0, 0.01))
     state = state._replace(adapter=state.adapter._replace(parameters=moved))
 
-    stepped = jax.jit(decoder.update)(weights, state, examples)[0].adapter.parameters
+    stepped = decoder.update(weights, state, examples)[0].adapter.parameters
     gradient, loss_at = optax.tree.sub(moved, stepped), objective(decoder, weights, state, examples)
     for seed in (1, 2, 3):
         direction = random_like(moved, seed)
@@ -113,7 +113,7 @@ def test_a_mismatched_drafter_improves(learner):
         tiny.model(), tiny.model(noise=0.5), learner=learner, draft_length=4, stride=1
     )
     rounds = [
-        reference.rollout(
+        tts_jax.rollout(
             each,
             weights,
             jax.random.key(0),
@@ -129,7 +129,7 @@ def test_a_mismatched_drafter_improves(learner):
 @pytest.mark.parametrize("pipelined", [False, True])
 def test_when_an_update_is_first_served(pipelined):
     decoder, weights, state = start(tts_jax.Learner(trains=tts_jax.FullWeights(), pipelined=pipelined))
-    step = jax.jit(decoder.step)
+    step = decoder.step
     first = step(weights, state)[0]
     second = step(weights, first)[0]
     assert largest_change(first.adapter.parameters, second.adapter.parameters) > 0
@@ -138,7 +138,7 @@ def test_when_an_update_is_first_served(pipelined):
 
 def test_rows_learn_apart_under_scope_request_and_start_afresh():
     decoder, weights, fresh = start(tts_jax.Learner(scope="request"), [[1, 2, 3], [4, 5], []])
-    step = jax.jit(decoder.step)
+    step = decoder.step
     state, info = step(weights, fresh)
     assert info.update.applied.tolist() == [True, True, False]
     assert (largest_change(fresh.adapter.parameters, state.adapter.parameters) > 0).tolist() == [
@@ -166,7 +166,7 @@ def test_an_update_that_is_not_finite_is_dropped():
     decoder, weights, state = start(tts_jax.Learner(scope="request"))
     state, examples = two_rounds(decoder, weights, state)
     spoiled = examples._replace(importance=examples.importance.at[:, 0].set(jnp.inf))
-    after, info = jax.jit(decoder.update)(weights, state, spoiled)
+    after, info = decoder.update(weights, state, spoiled)
     assert info.applied.tolist() == [False, True]
     assert (largest_change(state.adapter.parameters, after.adapter.parameters) > 0).tolist() == [False, True]
     assert jnp.isfinite(optax.tree.sum(after.adapter))

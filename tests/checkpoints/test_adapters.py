@@ -1,8 +1,11 @@
+import hashlib
 import json
 import shutil
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+import safetensors.numpy
 
 import tts_jax
 from tests.support import tiny
@@ -49,6 +52,33 @@ def test_restoring_and_saving_again_changes_nothing(trained, tmp_path):
         {name: np.asarray(x) for name, x in engine.replace(adapter=each).weights.adapter.items()}
         for each in (folder, tmp_path / "again")
     ))  # fmt: skip
+
+
+def test_format_1_is_what_is_written(trained):
+    """Users keep adapters, so changing anything here needs a new version and a migration."""
+    engine, folder = trained
+    with ocp.StandardCheckpointer() as checkpointer:
+        stored = checkpointer.metadata(folder)
+    is_lora = engine.options.adapt_weights == "lora"
+    projections = ["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    tensors = sorted(safetensors.numpy.load_file(f"{engine.options.drafter}/model.safetensors").items())
+    first_rows = b"".join(name.encode() + tensor[:1].astype("<f4").tobytes() for name, tensor in tensors)
+    assert stored.custom_metadata == {
+        "format_version": 1,
+        "lora": {"rank": 16, "alpha": 32.0, "projections": projections} if is_lora else None,
+        "drafter": engine.options.drafter,
+        "drafter_fingerprint": hashlib.sha256(first_rows).hexdigest(),
+        "target": engine.options.model,
+        "target_shape": {
+            "vocab_size": 256,
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_hidden_layers": 2,
+        },
+    }
+    shapes = {"lora_A.weight": (16, 32), "lora_B.weight": (48, 16)} if is_lora else {"weight": (48, 32)}
+    for ending, shape in shapes.items():
+        assert stored.item_metadata[f"model.layers.1.mlp.up_proj.{ending}"].shape == shape
 
 
 def test_an_adapter_is_never_overwritten(trained):

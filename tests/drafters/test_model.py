@@ -19,7 +19,7 @@ def test_draft_and_replay_logits_are_those_of_transformers(shape):
         tiny.model(), small, drafts=3, draft_length=4, learner=tts_jax.Learner(), **shape
     )
     state = decoder.init(weights, jax.random.key(0), *reference.padded(PROMPTS), tts_jax.Sampling(0.7))
-    draft, verify = jax.jit(decoder.draft), jax.jit(decoder.verify)
+    draft, verify = decoder.draft, decoder.verify
 
     rounds, counts = [], set()
     for _ in range(5):
@@ -43,7 +43,7 @@ def first_tree(logits, **shape):
     model = tiny.bigram(np.tile(logits, (len(logits), 1)))
     decoder, weights = reference.speculating(model, model, **shape)
     state = decoder.init(weights, jax.random.key(0), [[0]], [1], tts_jax.Sampling(0.0), capacity=64)
-    tree = jax.device_get(jax.jit(decoder.draft)(weights, state)[1].tree)
+    tree = jax.device_get(decoder.draft(weights, state)[1].tree)
     return [spelled(tree, 0, node) for node in np.flatnonzero(tree.valid[0])]
 
 

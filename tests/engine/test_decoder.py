@@ -16,7 +16,7 @@ PROMPTS = [[3], [1, 2, 3, 1, 2, 3, 1, 2], list(range(40, 100))]
 
 
 def run(decoder, weights, sampling=GREEDY, prompts=PROMPTS, max_tokens=40, **options):
-    return reference.rollout(
+    return tts_jax.rollout(
         decoder, weights, KEY, *reference.padded(prompts), sampling, max_tokens=max_tokens, **options
     )
 
@@ -107,7 +107,7 @@ def test_text_stays_right_far_past_the_drafters_positions():
 
 def test_a_full_row_waits_for_grow_and_a_reset_row_starts_afresh(pair):
     decoder, weights = pair
-    step, target = jax.jit(decoder.step), tiny.model()
+    step, target = decoder.step, tiny.model()
     state = decoder.init(weights, KEY, [[1, 2, 3], [4, 5, 6]], [3, 3], GREEDY, capacity=6)
     for _ in range(3):
         state, _ = step(weights, state)
@@ -115,7 +115,7 @@ def test_a_full_row_waits_for_grow_and_a_reset_row_starts_afresh(pair):
     assert state.status.tolist() == [Status.RUNNING] * 2
 
     state = decoder.reset(weights, decoder.grow(state, 64), jnp.array([False, True]), state.keys, GREEDY)
-    state = jax.jit(decoder.extend)(weights, state, jnp.array([[0, 0], [8, 9]]), jnp.array([0, 2]))
+    state = decoder.extend(weights, state, jnp.array([[0, 0], [8, 9]]), jnp.array([0, 2]))
     for _ in range(3):
         state, _ = step(weights, state)
     for prompt, tokens, length in zip([[1, 2, 3], [8, 9]], *state.transcript[:2], strict=True):
@@ -125,13 +125,13 @@ def test_a_full_row_waits_for_grow_and_a_reset_row_starts_afresh(pair):
 
 def test_a_prompt_that_does_not_fit_fails(pair):
     decoder, weights = pair
-    state = jax.jit(lambda: decoder.init(weights, KEY, [[1, 2, 3]] * 2, [3, 1], GREEDY, capacity=2))()
+    state = decoder.init(weights, KEY, [[1, 2, 3]] * 2, [3, 1], GREEDY, capacity=2)
     assert state.status.tolist() == [Status.FAILED, Status.RUNNING]
 
 
 def test_new_weights_between_rollouts_compile_nothing_and_keep_the_adapter(compilations):
     decoder, weights = reference.speculating(tiny.model(), tiny.model(noise=0.15), learner=tts_jax.Learner())
-    first = run(decoder, weights, adapter=decoder.learner.init(weights, 3))
+    first = run(decoder, weights)
     retrained = tiny.model(noise=0.1)
     weights = weights._replace(target=reference.in_memory(retrained)[1])
 
@@ -141,6 +141,16 @@ def test_new_weights_between_rollouts_compile_nothing_and_keep_the_adapter(compi
     reference.assert_greedy(retrained, PROMPTS[0], reference.answers(second)[0])
     steps = [int(result.adapter.optimizer[1][0].count[0]) for result in (first, second)]
     assert steps == [-(-first.rounds.max() // 5), steps[0] - (-second.rounds.max() // 5)]
+
+
+def test_rollout_under_jit_with_weights_sharded_over_two_devices(pair):
+    decoder, weights = pair
+    mesh = jax.make_mesh((2,), ("tensor",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.device_put(weights, jax.NamedSharding(mesh, jax.P("tensor")))
+    jitted = jax.jit(tts_jax.rollout, static_argnames=("decoder", "max_tokens"))
+    result = jitted(decoder, sharded, KEY, *reference.padded(PROMPTS), GREEDY, max_tokens=40)
+    for prompt, answer in zip(PROMPTS, reference.answers(result), strict=True):
+        reference.assert_greedy(tiny.model(), prompt, answer)
 
 
 def abstract_state(decoder, weights, capacity=256):

@@ -23,7 +23,7 @@ def sampled(target, drafter, settings, samples=100_000, length=3, **options):
     tokens, lengths = reference.padded([PROMPT] * (samples // 10))
     texts, adapter = [], None
     for key in jax.random.split(jax.random.key(0), 10):
-        result = reference.rollout(
+        result = tts_jax.rollout(
             decoder,
             weights,
             key,

@@ -12,6 +12,7 @@ import transformers
 import tts_jax
 from tests.support import reference, tiny
 from tts_jax.models.block import Block
+from tts_jax.models.language_model import quantise
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -118,6 +119,19 @@ def test_bfloat16_is_no_less_accurate_than_in_transformers():
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert np.abs(ours - exact).mean() <= np.abs(theirs - exact).mean()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_int8_computes_with_the_rounded_weights(tied):
+    built, prompt = tiny.model(tie_word_embeddings=tied), [1, 2, 3, 4]
+    model, tensors = reference.in_memory(built)
+    for weight in built.parameters():
+        if weight.ndim == 2:
+            scales = weight.abs().amax(-1, keepdim=True) / 127
+            weight.copy_((weight / scales).round() * scales)
+    ours, endings = logits_and_texts(model, quantise(tensors), prompt)
+    # Activations keep 16 bits.
+    np.testing.assert_allclose(ours, expected_logits(built, prompt, endings), atol=3e-3)
 
 
 def test_taps_are_the_residual_stream():

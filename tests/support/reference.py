@@ -12,8 +12,6 @@ import transformers
 
 import tts_jax
 
-rollout = jax.jit(tts_jax.rollout, static_argnums=0, static_argnames="max_tokens")
-
 
 def in_memory(built, dtype=jnp.float32):
     """A transformers model as ours, without going through files."""

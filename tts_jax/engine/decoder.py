@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +26,18 @@ from tts_jax.verify import RULES, Rule
 _PREFILL_CHUNK = 256
 _DEFAULT_ROOM = 1024
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _jitted(method: _Method) -> _Method:
+    """Compiles a method for each decoder, and for each `capacity` if it takes one."""
+    static = ("self", "capacity") if "capacity" in method.__annotations__ else ("self",)
+    return cast(_Method, jax.jit(method, static_argnames=static))
+
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """Speculative decoding as pure functions. No method donates or changes its arguments."""
+    """Speculative decoding as pure, jitted functions. No method donates or changes its arguments."""
 
     target: LanguageModel
     drafter: Drafter
@@ -66,14 +76,9 @@ class Decoder:
         batch, width = tokens.shape
         keys = _row_keys(key, batch)
         state = self.empty(weights, keys, sampling, capacity or width + _DEFAULT_ROOM, adapter)
+        return self._prefill(weights, state, tokens, lengths)
 
-        def read_chunk(state: State, start: Array) -> tuple[State, None]:
-            piece = jnp.take(tokens, start + jnp.arange(chunk), axis=1, mode="clip")
-            return self.extend(weights, state, piece, jnp.clip(lengths - start, 0, chunk)), None
-
-        chunk = min(width, _PREFILL_CHUNK)
-        return jax.lax.scan(read_chunk, state, jnp.arange(0, width, chunk))[0]
-
+    @_jitted
     def step(self, weights: Weights, state: State) -> tuple[State, StepInfo]:
         """Runs one period: S rounds of drafting and verifying, then one update."""
 
@@ -87,7 +92,7 @@ class Decoder:
         state, update = self.update(weights, state, examples)
         return state, StepInfo(rounds, update)
 
-    @jax.named_scope("draft")
+    @_jitted
     def draft(self, weights: Weights, state: State) -> tuple[State, Proposal]:
         """Asks the drafter for a tree."""
         vocabulary = self.target.config.vocab_size
@@ -97,7 +102,7 @@ class Decoder:
         drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, order)
         return state._replace(drafter=drafter), proposal
 
-    @jax.named_scope("verify")
+    @_jitted
     def verify(
         self, weights: Weights, state: State, proposal: Proposal
     ) -> tuple[State, RoundInfo, Examples | None]:
@@ -119,7 +124,7 @@ class Decoder:
         )
         return self._observe(weights, state, seen), info, examples
 
-    @jax.named_scope("update")
+    @_jitted
     def update(self, weights: Weights, state: State, examples: Examples) -> tuple[State, UpdateInfo]:
         """Trains the drafter on the examples of any number of rounds, stacked on a leading axis."""
         assert self.learner is not None, "only a decoder with a learner updates"
@@ -132,6 +137,7 @@ class Decoder:
         )
         return state._replace(adapter=adapter), info
 
+    @_jitted
     def empty(
         self,
         weights: Weights,
@@ -154,7 +160,7 @@ class Decoder:
             adapter=adapter,
         )
 
-    @jax.named_scope("prefill")
+    @_jitted
     def extend(
         self, weights: Weights, state: State, tokens: Int[Array, "B W"], counts: Int[Array, " B"]
     ) -> State:
@@ -175,6 +181,7 @@ class Decoder:
         )
         return self._observe(weights, state, Observation(reading.features, cache.lengths, unread))
 
+    @_jitted
     def reset(
         self,
         weights: Weights,
@@ -190,6 +197,7 @@ class Decoder:
         emptied = where_rows(rows, blank._replace(adapter=None), state._replace(adapter=None))
         return emptied._replace(adapter=state.adapter)
 
+    @_jitted
     def grow(self, state: State, capacity: int) -> State:
         """Moves to larger buffers."""
         tokens = jnp.pad(state.transcript.tokens, ((0, 0), (0, capacity - state.transcript.capacity)))
@@ -198,6 +206,18 @@ class Decoder:
             cache=state.cache.grow(capacity),
             drafter=self.drafter.grow(state.drafter, capacity),
         )
+
+    @_jitted
+    def _prefill(
+        self, weights: Weights, state: State, tokens: Int[Array, "B P"], lengths: Int[Array, " B"]
+    ) -> State:
+        chunk = min(tokens.shape[1], _PREFILL_CHUNK)
+
+        def read_chunk(state: State, start: Array) -> tuple[State, None]:
+            piece = jnp.take(tokens, start + jnp.arange(chunk), axis=1, mode="clip")
+            return self.extend(weights, state, piece, jnp.clip(lengths - start, 0, chunk)), None
+
+        return jax.lax.scan(read_chunk, state, jnp.arange(0, tokens.shape[1], chunk))[0]
 
     @property
     def _student(self) -> TrainableDrafter:

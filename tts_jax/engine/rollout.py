@@ -1,5 +1,6 @@
 """Prompts to finished answers in one jittable call."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -51,16 +52,20 @@ def rollout(
     max_tokens: int,
     adapter: Adapter | None = None,
 ) -> Rollout:
-    """Generates until every row has ended. Under `jit`, `decoder` and `max_tokens` are static.
+    """Generates until every row has ended. Under an outer `jit`, `decoder` and `max_tokens` are static.
 
     The other arguments are those of `Decoder.init`. `sampling.max_tokens` can end a row sooner.
     """
-    batch, width = jnp.shape(tokens)
+    width = jnp.asarray(tokens).shape[1]
     sampling = sampling._replace(max_tokens=jnp.minimum(jnp.asarray(sampling.max_tokens), max_tokens))
     # The drafter keeps unverified tokens past the end of the text.
     capacity = width + max_tokens + decoder.shape.drafts * decoder.shape.length
     state = decoder.init(weights, key, tokens, lengths, sampling, capacity=capacity, adapter=adapter)
+    return _finish(decoder, weights, state, max_tokens)
 
+
+@functools.partial(jax.jit, static_argnames=("decoder", "max_tokens"))
+def _finish(decoder: Decoder, weights: Weights, state: State, max_tokens: int) -> Rollout:
     def count(tally: _Tally, info: RoundInfo) -> tuple[_Tally, None]:
         logprobs = append_rows(tally.logprobs, tally.lengths, info.logprobs, info.counts)
         return _Tally(logprobs, tally.lengths + info.counts, tally.rounds + (info.counts > 0)), None
@@ -69,8 +74,8 @@ def rollout(
         state, info = decoder.step(weights, carry[0])
         return state, jax.lax.scan(count, carry[1], info.rounds)[0]
 
-    zeros = jnp.zeros(batch, jnp.int32)
-    tally = _Tally(jnp.zeros((batch, max_tokens)), zeros, zeros)
+    zeros = jnp.zeros_like(state.status)
+    tally = _Tally(jnp.zeros((len(zeros), max_tokens)), zeros, zeros)
     state, tally = jax.lax.while_loop(lambda carry: carry[0].live.any(), step, (state, tally))
 
     mask = jnp.arange(max_tokens) < tally.lengths[:, None]

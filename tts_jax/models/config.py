@@ -64,6 +64,12 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
         }
         return validated(cls, given, CheckpointError)
 
+    @pydantic.model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
+            raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+        return self
+
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]

@@ -46,12 +46,14 @@ def assemble(
 
 
 def _shape(options: EngineOptions, default: Shape) -> Shape:
-    """A K or L that is given is obeyed in full. The other then fills the default's nodes."""
-    if not (options.drafts or options.draft_length):
-        return default
-    length = options.draft_length or max(1, default.nodes // (options.drafts or 1))
-    drafts = options.drafts or max(1, min(default.drafts, default.nodes // length))
-    return Shape(drafts, length, drafts * length)
+    """A given L is always drafted in full. Whichever of K and L is not given follows the default."""
+    if length := options.draft_length:
+        drafts = options.drafts or max(1, min(default.drafts, default.nodes // length))
+        return Shape(drafts, length, drafts * length)
+    drafts = options.drafts or default.drafts
+    return default._replace(
+        drafts=drafts, nodes=max(default.length, default.nodes * drafts // default.drafts)
+    )
 
 
 def _learner(

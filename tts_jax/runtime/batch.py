@@ -20,7 +20,8 @@ from tts_jax.runtime.programs import Programs, Rehearsal
 from tts_jax.runtime.request import Request, stack_sampling
 from tts_jax.sampling import Sampling
 
-SMALLEST_BUCKET = 512
+# Each bucket is compiled apart, so the smallest is kept for batches that cannot outgrow it.
+_SMALLEST_BUCKET, _USUAL_FIRST_BUCKET = 256, 512
 
 
 class Setup(NamedTuple):
@@ -93,7 +94,8 @@ class Batch:
         rounds = self._decoder.stride * (1 + self._device.runs_ahead)
         headroom = rounds * (shape.length + 1) + shape.drafts * shape.length
         needed = np.minimum(self._lengths + headroom, self._final_lengths)[~self._ended].max()
-        return max(SMALLEST_BUCKET, 1 << int(needed - 1).bit_length())
+        least = _SMALLEST_BUCKET if self._final_lengths.max() <= _SMALLEST_BUCKET else _USUAL_FIRST_BUCKET
+        return max(least, 1 << int(needed - 1).bit_length())
 
     def _step_program(self, state: State, rehearse: Rehearsal | None = None) -> jax.stages.Compiled:
         purpose = f"decoding for up to {state.transcript.capacity} tokens"

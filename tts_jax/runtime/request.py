@@ -16,7 +16,6 @@ class Request(NamedTuple):
 
     record: Record
     place: int
-    sample: int
     tokens: Sequence[int]
     seed: int
     sampling: Mapping[str, float]
@@ -25,6 +24,7 @@ class Request(NamedTuple):
     stop: Sequence[str]
     logprobs: bool
     settings: Mapping[str, Any]
+    sample: int = 0
 
     @property
     def key_data(self) -> UInt32[np.ndarray, " 2"]:

@@ -1,0 +1,65 @@
+import jax.numpy as jnp
+import pytest
+
+import tts_jax
+from tests.support import reference, tiny
+from tts_jax import hardware
+from tts_jax.adapt import losses
+from tts_jax.drafters.base import Shape
+from tts_jax.models.matmul import Quantised
+from tts_jax.options import EngineOptions
+from tts_jax.runtime.assembly import assemble
+from tts_jax.runtime.defaults import DeviceDefaults
+
+DEVICE = DeviceDefaults(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.2))
+
+
+def assembled(**options):
+    model = reference.in_memory(tiny.model())[0]
+    return assemble(EngineOptions(**options), DEVICE, model, model, saved=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({}, DEVICE.shape),
+        ({"drafts": 3, "draft_length": 8}, Shape(3, 8, 24)),
+        ({"draft_length": 7}, Shape(2, 7, 14)),
+        ({"draft_length": 20}, Shape(1, 20, 20)),
+        ({"drafts": 1}, Shape(1, 15, 15, 0.2)),
+        ({"drafts": 8}, Shape(8, 15, 30, 0.2)),
+    ],
+)
+def test_a_given_k_or_l_is_obeyed(options, shape):
+    assert assembled(**options).shape == shape
+
+
+def test_options_reach_the_learner():
+    choices = {
+        "scope": "request",
+        "timing": "pipelined",
+        "loss": "acceptance",
+        "proximity": 0.2,
+        "depth_decay": 0.5,
+    }
+    decoder = assembled(stride=9, lora_rank=4, **{f"adapt_{name}": value for name, value in choices.items()})
+    expected = (tts_jax.LoRA(4, 8.0), losses.acceptance, 0.2, 0.5, "request", True)
+    assert decoder.learner == tts_jax.Learner(decoder.learner.optimizer, *expected)
+    assert decoder.stride == 9
+    assert assembled(adapt="off").learner is None
+
+
+def test_only_a_frozen_drafter_is_quantised(target, drafter):
+    frozen = tts_jax.load(target, drafter=drafter, dtype="bfloat16")
+    assert isinstance(frozen.weights.drafter["lm_head.weight"], Quantised)
+    assert frozen.weights.target["lm_head.weight"].dtype == jnp.bfloat16
+    assert frozen.replace(adapt="on").weights.drafter["lm_head.weight"].dtype == jnp.bfloat16
+    with pytest.raises(tts_jax.InputError, match="frozen"):
+        frozen.replace(adapt="on", int8_drafter=True)
+
+
+def test_a_cache_that_would_not_fit_is_refused(target, monkeypatch):
+    engine = tts_jax.load(target)
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 200_000)
+    with pytest.raises(tts_jax.DeviceMemoryError, match="cache of 1 × 512 tokens"):
+        engine.generate("hi")
