@@ -106,52 +106,55 @@ def test_bad_input_is_named(prompt, options, cause, engine):
         engine.generate(prompt, **options)
 
 
-class TestEnds:
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
     """A target that recites the alphabet after ">", and ends its turn after "f"."""
+    script = [*b">abcdef", tiny.END_OF_TURN, *b"ghijklmnopqrstuvwxyz"]
+    built = tiny.reciting(script, max_position_embeddings=128, eos_token_id=[tiny.END, tiny.END_OF_TURN])
+    folder = tiny.save(built, tmp_path_factory.mktemp("reciter"))
+    return tts_jax.load(folder, drafter=folder, draft_length=8)
 
-    @pytest.fixture(scope="class")
-    def reciter(self, tmp_path_factory):
-        script = [*b">abcdef", tiny.END_OF_TURN, *b"ghijklmnopqrstuvwxyz"]
-        built = tiny.reciting(script, max_position_embeddings=128, eos_token_id=[tiny.END, tiny.END_OF_TURN])
-        folder = tiny.save(built, tmp_path_factory.mktemp("reciter"))
-        return tts_jax.load(folder, drafter=folder, draft_length=8)
 
-    def test_an_end_token_in_the_middle_of_a_block(self, reciter):
-        result = reciter.generate(">", logprobs=True, **RAW)
-        assert (result.text, result.finish_reason, result.stats.rounds) == ("abcdef", "stop", 1)
-        assert result.token_ids == [*b"abcdef", tiny.END_OF_TURN]
-        assert len(result.logprobs) == 7
-        assert "".join(reciter.stream(">", **RAW)) == "abcdef"
+def test_an_end_token_in_the_middle_of_a_block(reciter):
+    result = reciter.generate(">", logprobs=True, **RAW)
+    assert (result.text, result.finish_reason, result.stats.rounds) == ("abcdef", "stop", 1)
+    assert result.token_ids == [*b"abcdef", tiny.END_OF_TURN]
+    assert len(result.logprobs) == 7
+    assert "".join(reciter.stream(">", **RAW)) == "abcdef"
 
-    def test_a_rejected_end_token_ends_nothing(self, reciter, tmp_path):
-        hasty = tiny.save(tiny.reciting([*b">ab", tiny.END]), tmp_path)
-        assert reciter.replace(drafter=hasty).generate(">", **RAW).text == "abcdef"
 
-    @pytest.mark.parametrize("cap", [1, 2, 8, 9, 10])
-    def test_a_cap_is_exact(self, cap, reciter):
-        result = reciter.generate("g", max_tokens=cap, **RAW)
-        assert (result.text, result.finish_reason) == ("hijklmnopq"[:cap], "length")
-        assert (result.stats.tokens, len(result.token_ids), result.stats.rounds) == (cap, cap, 1 + (cap > 9))
+def test_a_rejected_end_token_ends_nothing(reciter, tmp_path):
+    hasty = tiny.save(tiny.reciting([*b">ab", tiny.END]), tmp_path)
+    assert reciter.replace(drafter=hasty).generate(">", **RAW).text == "abcdef"
 
-    @pytest.mark.parametrize(
-        ("stop", "cap", "text", "ids", "reason"),
-        [
-            ("jk", 6, "hi", b"hijk", "stop"),
-            ("lm", 3, "hij", b"hij", "length"),
-            ("jk", 3, "hij", b"hij", "length"),
-            (["z", "opqr"], 20, "hijklmn", b"hijklmnopqr", "stop"),
-        ],
-    )
-    def test_the_earlier_of_a_stop_string_and_the_cap_wins(self, stop, cap, text, ids, reason, reciter):
-        result = reciter.generate("g", stop=stop, max_tokens=cap, **RAW)
-        assert (result.text, bytes(result.token_ids), result.finish_reason) == (text, ids, reason)
-        assert "".join(reciter.stream("g", stop=stop, max_tokens=cap, **RAW)) == text
 
-    def test_the_end_of_the_context(self, reciter):
-        result = reciter.generate("g" * 124, **RAW)
-        assert (result.text, result.finish_reason) == ("hijk", "length")
-        with pytest.raises(tts_jax.InputError, match=r"129 tokens.* 128"):
-            reciter.generate("g" * 129, **RAW)
+@pytest.mark.parametrize("cap", [1, 2, 8, 9, 10])
+def test_a_cap_is_exact(cap, reciter):
+    result = reciter.generate("g", max_tokens=cap, **RAW)
+    assert (result.text, result.finish_reason) == ("hijklmnopq"[:cap], "length")
+    assert (result.stats.tokens, len(result.token_ids), result.stats.rounds) == (cap, cap, 1 + (cap > 9))
+
+
+@pytest.mark.parametrize(
+    ("stop", "cap", "text", "ids", "reason"),
+    [
+        ("jk", 6, "hi", b"hijk", "stop"),
+        ("lm", 3, "hij", b"hij", "length"),
+        ("jk", 3, "hij", b"hij", "length"),
+        (["z", "opqr"], 20, "hijklmn", b"hijklmnopqr", "stop"),
+    ],
+)
+def test_the_earlier_of_a_stop_string_and_the_cap_wins(stop, cap, text, ids, reason, reciter):
+    result = reciter.generate("g", stop=stop, max_tokens=cap, **RAW)
+    assert (result.text, bytes(result.token_ids), result.finish_reason) == (text, ids, reason)
+    assert "".join(reciter.stream("g", stop=stop, max_tokens=cap, **RAW)) == text
+
+
+def test_the_end_of_the_context(reciter):
+    result = reciter.generate("g" * 124, **RAW)
+    assert (result.text, result.finish_reason) == ("hijk", "length")
+    with pytest.raises(tts_jax.InputError, match=r"129 tokens.* 128"):
+        reciter.generate("g" * 129, **RAW)
 
 
 @pytest.mark.parametrize("rows", [(256, 272), (272, 256)])

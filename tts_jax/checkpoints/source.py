@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import disable_progress_bars
 
 from tts_jax.errors import CheckpointError
 
@@ -39,7 +40,7 @@ class Source:
         if path.exists() or name.startswith((".", "/", "~")):
             raise CheckpointError(f"{name} is not a folder; give the one that holds config.json")
         repository, _, revision = name.partition("@")
-        with huggingface_hub.utils.disable_progress_bars():
+        with disable_progress_bars():
             folder = _download(repository, revision or None, _SMALL_FILES)
         return cls(repository, folder, folder.name)
 

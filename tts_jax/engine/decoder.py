@@ -75,6 +75,9 @@ class Decoder:
         tokens, lengths = jnp.asarray(tokens, jnp.int32), jnp.asarray(lengths, jnp.int32)
         batch, width = tokens.shape
         keys = _row_keys(key, batch)
+        if self.learner and adapter is None:
+            # So that a first call and one that carries an adapter on share their programs.
+            adapter = _fresh_adapter(self.learner, weights, batch)
         state = self.empty(weights, keys, sampling, capacity or width + _DEFAULT_ROOM, adapter)
         return self._prefill(weights, state, tokens, lengths)
 
@@ -275,6 +278,9 @@ def decoder(
     chosen = RULES[rule] if isinstance(rule, str) else rule
     shape = Shape(drafts, draft_length, nodes, min_gain)
     return Decoder(target, drafter or NoDrafter(), chosen, learner, shape, stride)
+
+
+_fresh_adapter = jax.jit(Learner.init, static_argnums=(0, 2))
 
 
 def _row_keys(key: PRNGKeyArray, batch: int) -> Key[Array, " B"]:
