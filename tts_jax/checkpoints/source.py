@@ -88,8 +88,9 @@ def _explain(error: Exception, repository: str, revision: str | None) -> str:
         case hub_errors.HFValidationError():
             return f"{repository!r} is neither a folder nor a Hub id such as Qwen/Qwen3-8B"
         case hub_errors.HfHubHTTPError() if cause.response.status_code in (401, 403, 404):
+            name = f"{repository}@{revision}" if revision else repository
             return (
-                f"the model {repository} was not found as a folder or on the Hub; check the "
+                f"the model {name} was not found as a folder or on the Hub; check the "
                 "spelling, or run `hf auth login` if it is private"
             )
         case hub_errors.LocalEntryNotFoundError():

@@ -1,12 +1,11 @@
 """The commands and their flags. Nothing here imports JAX."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tts_jax.cli.terminal import reporting_errors
+from tts_jax.cli.terminal import quieten_libraries, reporting_errors
 from tts_jax.options import DEFAULT_MODEL
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -15,8 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def main() -> None:
     """Faster generation from large language models, with the same output."""
-    # transformers would warn that PyTorch is missing, and only its tokenizers are used.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    quieten_libraries()
 
 
 def _flags(panel: str) -> Any:

@@ -1,6 +1,8 @@
 """What the user sees: text on standard output, and all else on standard error."""
 
 import contextlib
+import io
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -27,6 +29,18 @@ def note(message: str) -> None:
     print(inert(message), file=sys.stderr, flush=True)
 
 
+def quieten_libraries() -> None:
+    # transformers would warn that PyTorch is missing, and only its tokenizers are used.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+    # When Orbax fails on a damaged adapter, each read that it left running prints a traceback.
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
+
+
 @contextlib.contextmanager
 def reporting_errors() -> Iterator[None]:
     """Ends the command with a message in place of a traceback: status 2 if the user can mend it."""
@@ -45,6 +59,8 @@ class Terminal:
     def __init__(self) -> None:
         self._console = rich.console.Console(stderr=True)
         self._mid_line = False
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
 
     def write(self, text: str) -> None:
         visible = sys.stdout.isatty()

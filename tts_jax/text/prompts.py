@@ -62,12 +62,13 @@ def _parse(line: str, field: str | None, origin: str) -> Record:
         raise InputError('not a JSON object such as {"prompt": "..."}')
 
     wanted = (field,) if field else _PROMPT_FIELDS
-    present = [name for name in wanted if fields.get(name) is not None]
+    filled = [name for name, value in fields.items() if value is not None]
+    present = [name for name in wanted if name in filled]
     if len(present) != 1:
         fault = (
-            "both " + " and ".join(map(repr, present)) if present else "no " + " or ".join(map(repr, wanted))
+            f"both {present[0]!r} and {present[1]!r}" if present else "no " + " or ".join(map(repr, wanted))
         )
-        raise InputError(f"{fault} among the fields {list(fields)}; name the one to use with --prompt-field")
+        raise InputError(f"{fault} among its values {filled}; name the prompt's field with --prompt-field")
     prompt, own_id = fields.pop(present[0]), fields.pop("id", None)
     options = {name: value for name in _OPTION_FIELDS if (value := fields.pop(name, None)) is not None}
     return Record(prompt, own_id, options, fields, origin)
