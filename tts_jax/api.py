@@ -225,6 +225,7 @@ class Engine:
             "verify": self.options.verify,
             "drafts": decoder.shape.drafts,
             "draft_length": decoder.shape.length,
+            "nodes": decoder.shape.nodes,
             "stride": decoder.stride,
             "adapt": decoder.adapts,
         }

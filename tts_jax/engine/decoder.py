@@ -263,12 +263,8 @@ def decoder(
         min_gain: Ends drafting once another step promises fewer accepted tokens than this.
     """
     nodes = drafts * draft_length if nodes is None else nodes
-    for name, size in {
-        "drafts": drafts,
-        "draft_length": draft_length,
-        "stride": stride,
-        "nodes": nodes,
-    }.items():
+    sizes = {"drafts": drafts, "draft_length": draft_length, "stride": stride, "nodes": nodes}
+    for name, size in sizes.items():
         if size < 1:
             raise InputError(f"{name} must be at least 1, not {size}")
     if isinstance(rule, str) and rule not in RULES:
