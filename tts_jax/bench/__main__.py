@@ -26,7 +26,7 @@ def compare_decoding(
     model: str = DEFAULT_MODEL,
     drafter: str = _DRAFTER,
     prompts: Path = _PROMPTS,
-    count: Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")] = 12,
+    count: Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")] = 6,
     temperature: Annotated[list[float], typer.Option(help="Repeats.")] = [0, 0.7],  # noqa: B006
     max_tokens: int = 128,
     lookups: Annotated[bool, typer.Option(help="Also time ngram and prompt lookup.")] = False,
@@ -57,7 +57,7 @@ def compare_adaptation(
     drafter: str = _DRAFTER,
     prompts: Path = _PROMPTS,
     temperature: float = 0,
-    max_tokens: int = 96,
+    max_tokens: int = 128,
     draft_length: int = 5,
 ) -> None:
     """Acceptance length, frozen and adapting, for a mismatched drafter and for a good one."""

@@ -25,7 +25,9 @@ def compare(
         for name, drafter in {"pruned": folder, "as published": engine.drafter_name}.items():
             frozen = None
             for adapt in ("off", "on"):
-                results = engine.replace(drafter=drafter, adapt=adapt).generate(
+                # A frozen drafter accepts the same in a batch, which is quicker.
+                batch_size = len(records) if adapt == "off" else 1
+                results = engine.replace(drafter=drafter, adapt=adapt, batch_size=batch_size).generate(
                     [record.prompt for record in records],
                     temperature=temperature,
                     max_tokens=max_tokens,
@@ -44,8 +46,9 @@ def compare(
 
 
 def write_pruned(checkpoint: Checkpoint, folder: Path) -> None:
-    """Writes a mismatched drafter: the checkpoint without the middle one of every three layers."""
-    kept = [layer for layer in range(checkpoint.model.config.num_hidden_layers) if layer % 3 != 1]
+    """Writes a mismatched drafter: the checkpoint without the middle third of its layers."""
+    layers = checkpoint.model.config.num_hidden_layers
+    kept = [layer for layer in range(layers) if 3 * layer // layers != 1]
     tensors = jax.device_get(checkpoint.tensors(jnp.bfloat16))
     pruned = {name: tensor for name, tensor in tensors.items() if not name.startswith("model.layers.")}
     for place, layer in enumerate(kept):
