@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tts_jax.planning.plan import Cost
+from tts_jax.runtime.cost_table import CostTable
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -29,6 +32,14 @@ def _private_compilation_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
     jax.config.update("jax_compilation_cache_dir", str(folder))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+
+
+@pytest.fixture(autouse=True)
+def _fixed_costs(request, monkeypatch):
+    """So that no result depends on timing. Drafting is free, and an update costs a round."""
+    if not request.node.get_closest_marker("measures"):
+        monkeypatch.setattr(CostTable, "_entry", lambda self, kind, work, measure: Cost(1e-3))
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +65,11 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_programs():
+    """Each CPU kernel is mapped into memory apart, and Linux allows a process 65,530 mappings."""
+    yield
+    jax.clear_caches()
+    gc.collect()

@@ -17,7 +17,7 @@ ENDLESS = {**RAW, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def engine(target, drafter):
-    return tts_jax.load(target, drafter=drafter)
+    return tts_jax.load(target, drafter=drafter, adapt="off")
 
 
 def prepared(engine, prompt, **options):
@@ -46,11 +46,26 @@ def test_batches_stay_right_while_the_cache_grows(device, engine, monkeypatch):
     if device == "accelerator":
         monkeypatch.setattr(defaults, "for_device", lambda dtype: defaults.DeviceDefaults())
     prompts = ["a", "long " * 90, "xyz"]
-    results = engine.replace(batch_size=2).generate(prompts, max_tokens=120, **ENDLESS)
+    results = engine.replace(batch_size=2, adapt="on" if device == "accelerator" else "off").generate(
+        prompts, max_tokens=120, **ENDLESS
+    )
     for place, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
         assert (result.id, len(result.token_ids), result.finish_reason) == (place, 120, "length")
         assert (result.stats.updates > 0) == (device == "accelerator")
         reference.assert_greedy(tiny.model(), list(prompt.encode()), result.token_ids)
+
+
+@pytest.mark.parametrize("top_k", [0, pytest.param(20, marks=pytest.mark.full)])
+def test_coupled_text_does_not_depend_on_the_drafter(top_k, engine):
+    options = {"temperature": 0.8, "top_k": top_k, "max_tokens": 200, "ignore_eos": True}
+    arms = [{"drafter": "none"}, {"drafter": "ngram"}, {"adapt": "off"}, {"adapt": "on", "drafts": 3}]
+    engines = [engine.replace(verify="coupled", **arm) for arm in arms]
+    plain, *others = (each.generate("hi", seed=0, **options) for each in engines)
+    assert len(plain.token_ids) == 200
+    assert all(result.token_ids == plain.token_ids for result in others)
+    assert others[-1].stats.updates > 0
+    assert others[-2].stats.acceptance_length > 1.5
+    assert engines[0].generate("hi", seed=1, **options).token_ids != plain.token_ids
 
 
 def test_memory_stays_flat_across_loads(target, drafter):

@@ -6,7 +6,8 @@ from .checkpoints.checkpoint import load_model
 from .drafters.base import Weights
 from .drafters.model import ModelDrafter
 from .drafters.ngram import NgramDrafter
-from .engine.decoder import Decoder, decoder
+from .engine.compose import decoder
+from .engine.decoder import Decoder
 from .engine.rollout import Rollout, rollout
 from .engine.state import RoundInfo, State, Status, StepInfo
 from .errors import CheckpointError, DeviceMemoryError, Error, InputError, NumericalError

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from tts_jax import hardware
+from tts_jax.adapt.parameters import FullWeights
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.drafters.base import Weights
 from tts_jax.errors import InputError, naming, validated
@@ -18,10 +19,10 @@ from tts_jax.progress import Progress, silent
 from tts_jax.runtime import defaults
 from tts_jax.runtime.answer import Result
 from tts_jax.runtime.assembly import WEIGHTLESS_DRAFTERS, assemble
-from tts_jax.runtime.batch import Setup
 from tts_jax.runtime.programs import Programs, enable_persistent_cache
 from tts_jax.runtime.request import Request
 from tts_jax.runtime.run import Run
+from tts_jax.runtime.worker import Setup
 from tts_jax.text.prompts import Record
 from tts_jax.text.tokenizer import Prompt, Tokenizer
 
@@ -46,7 +47,7 @@ class Engine:
     """A target with its drafter. It checks all that it can before it touches their weights.
 
     Attributes:
-        decoder: The pure functions that this engine runs.
+        decoder: The pure functions that this engine runs, in the shape that its planner starts from.
         tokenizer: The target's.
     """
 
@@ -78,7 +79,7 @@ class Engine:
         self._require_memory()
 
         self._saved = self._open_adapter()
-        self.decoder = assemble(
+        self.decoder, self._menu = assemble(
             options,
             self._device,
             self._target.model,
@@ -96,6 +97,10 @@ class Engine:
             drafter = self._drafter.tensors(self.dtype, progress, int8=self._int8_drafter)
         adapter = self._saved.parameters(drafter) if self._saved and drafter else None
         return Weights(self._target.tensors(self.dtype, progress), drafter, adapter)
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.decoder, self._menu, self.weights, self._programs, self._device)
 
     @overload
     def generate(self, prompts: Prompt, **options: Any) -> Result: ...
@@ -135,8 +140,7 @@ class Engine:
 
     def run(self, requests: Sequence[Request]) -> Iterator[str | Result]:
         """Yields each request's text, piece by piece, and then its result, in order."""
-        setup = Setup(self.decoder, self.weights, self._programs, self._device)
-        self._last_run = Run(setup, self.tokenizer.backend, requests)
+        self._last_run = Run(self.setup, self.tokenizer.backend, requests)
         return iter(self._last_run)
 
     def replace(self, **options: Any) -> "Engine":
@@ -168,11 +172,15 @@ class Engine:
         return SavedAdapter.open(self.options.adapter.expanduser(), self._target, self._drafter)
 
     def _wants_int8_drafter(self) -> bool:
-        if self.options.int8_drafter and self.decoder.learner:
-            raise InputError("int8_drafter needs a frozen drafter: set adapt to 'off', and give no adapter")
+        learner = self.decoder.learner
+        full = learner is not None and isinstance(learner.trains, FullWeights)
+        if self.options.int8_drafter and full:
+            raise InputError("int8_drafter cannot go with training or loading full weights")
         if self.options.int8_drafter is not None:
             return self.options.int8_drafter
-        return self._device.int8_drafter and not self.decoder.learner and self._drafter is not self._target
+        # An adapter that is saved or loaded belongs to the weights as published.
+        exact = full or self.options.adapt == "on" or self.options.adapter or self._drafter is self._target
+        return self._device.int8_drafter and not exact
 
     def _require_memory(self) -> None:
         pair = filter(None, (self._target, self._drafter))
@@ -215,7 +223,12 @@ class Engine:
 
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
-        decoder = self.decoder
+        menu = self._menu
+
+        def unless_planned(values: Iterable[int]) -> int | None:
+            first, *others = set(values)
+            return None if others else first
+
         return {
             "model": self._target.name,
             "model_commit": self._target.source.commit,
@@ -223,11 +236,11 @@ class Engine:
             "drafter_commit": self._drafter.source.commit if self._drafter else None,
             "dtype": self.dtype,
             "verify": self.options.verify,
-            "drafts": decoder.shape.drafts,
-            "draft_length": decoder.shape.length,
-            "nodes": decoder.shape.nodes,
-            "stride": decoder.stride,
-            "adapt": decoder.adapts,
+            "drafts": unless_planned(shape.drafts for shape in menu.shapes),
+            "draft_length": unless_planned(shape.length for shape in menu.shapes),
+            "nodes": unless_planned(shape.nodes for shape in menu.shapes),
+            "stride": menu.stride,
+            "adapt": {"on": True, "off": False, "auto": None}[menu.adapt],
         }
 
 

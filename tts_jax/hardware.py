@@ -1,6 +1,8 @@
 """What the default device is and what it can hold."""
 
 import functools
+import os
+import platform
 from pathlib import Path
 
 import jax
@@ -13,11 +15,23 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-@functools.cache
 def cpu_multiplies_bfloat16() -> bool:
     """Whether the CPU has bfloat16 instructions, with which 16 rows cost about what 2 do."""
-    description = Path("/proc/cpuinfo")
-    return description.exists() and "avx512_bf16" in description.read_text()
+    return "avx512_bf16" in _cpu_details().get("flags", "")
+
+
+def description() -> tuple[object, ...]:
+    """What the speed of a program depends on."""
+    cpu = [_cpu_details().get(key) for key in ("model name", "model", "flags")] if on_cpu() else None
+    cores = os.cpu_count() if on_cpu() else None
+    return platform.machine(), jax.devices()[0].device_kind, cpu, cores
+
+
+@functools.cache
+def _cpu_details() -> dict[str, str]:
+    listing = Path("/proc/cpuinfo")
+    fields = (line.partition(":") for line in listing.read_text().splitlines()) if listing.exists() else ()
+    return {name.strip(): value.strip() for name, _, value in fields}
 
 
 def memory_bytes() -> int:

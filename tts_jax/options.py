@@ -33,7 +33,7 @@ class EngineOptions(Options, frozen=True):
     drafter: _Name = "auto"
     dtype: Literal["float32", "bfloat16"] | None = None
     int8_drafter: bool | None = None
-    verify: Literal["spectr-gbv", "token"] = "spectr-gbv"
+    verify: Literal["spectr-gbv", "balanced", "coupled", "token", "spectr", "gbv"] = "spectr-gbv"
     drafts: int | None = Field(default=None, ge=1, le=32)
     draft_length: int | None = Field(default=None, ge=1, le=64)
     stride: int | None = Field(default=None, ge=1, le=64)

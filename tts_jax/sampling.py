@@ -1,15 +1,33 @@
 """From logits to the distribution that is sampled, for the target and the drafter alike."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from tts_jax.transcript import Transcript
+from tts_jax.tree import NO_TOKEN
 
-NO_TOKEN = -1
+# Past this, finding a token in a shortlist costs what working on the vocabulary does.
+_LONGEST_SHORTLIST = 512
+
+
+@jax.tree_util.register_static
+class _Static(int):
+    """A number that is part of the compiled program."""
+
+
+class Distribution(NamedTuple):
+    """Probabilities of the listed tokens or, with no list, of the whole vocabulary in order."""
+
+    probs: Float[Array, "... M"]
+    tokens: Int[Array, "... M"] | None = None
+
+    def tokens_at(self, columns: Int[Array, "... C"]) -> Int[Array, "... C"]:
+        return columns if self.tokens is None else jnp.take_along_axis(self.tokens, columns, -1, mode="clip")
 
 
 class Sampling(NamedTuple):
@@ -27,6 +45,7 @@ class Sampling(NamedTuple):
         presence_penalty: Is subtracted from the logits of tokens in the output; 0 is off.
         max_tokens: The most tokens to generate.
         end_tokens: Ids that end the text, shaped [E] or [B, E] and padded with -1.
+        shortlist: Set by `shortlisted`.
     """
 
     temperature: ArrayLike = 1.0
@@ -37,10 +56,21 @@ class Sampling(NamedTuple):
     presence_penalty: ArrayLike | None = None
     max_tokens: ArrayLike = 2**30
     end_tokens: ArrayLike = NO_TOKEN
+    shortlist: _Static | None = None
 
     @property
     def is_greedy(self) -> Array:
         return jnp.equal(self.temperature, 0)
+
+    def shortlisted(self) -> Self:
+        """The same settings, compiled to work on the tokens that top-k keeps, if every row sets it.
+
+        Call it last, and outside `jit`. The list has room for as many ties at the cut as it keeps tokens.
+        """
+        top_k = np.asarray(0 if self.top_k is None else self.top_k)
+        width = max(64, 2 << (int(top_k.max()) - 1).bit_length())
+        usable = top_k.min() > 0 and width <= _LONGEST_SHORTLIST
+        return self._replace(shortlist=_Static(width) if usable else None)
 
     def per_row(self, batch: int) -> Self:
         """The same settings as arrays with a leading axis of rows."""
@@ -51,19 +81,46 @@ class Sampling(NamedTuple):
             width = jnp.atleast_1d(array).shape[-1:] if name == "end_tokens" else ()
             return jnp.broadcast_to(array, (batch, *width))
 
-        fields = self._asdict().items()
-        return self._replace(**{name: spread(name, v) for name, v in fields if v is not None})
+        fields = self._replace(shortlist=None)._asdict().items()
+        arrays: dict[str, Any] = {name: spread(name, v) for name, v in fields if v is not None}
+        return self._replace(**arrays)
 
 
-@jax.vmap
 def probabilities(
     logits: Float[Array, "B N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "B N M"]
-) -> Float[Array, "B N V"]:
+) -> Distribution:
     """Applies penalties, temperature, top-k, top-p and min-p, in the order of transformers.
 
     `drafted` lists the tokens between the transcript and each node, padded with `NO_TOKEN`.
     """
     logits = _penalise(logits.astype(jnp.float32), sampling, transcript, drafted)
+    if sampling.shortlist is None or sampling.shortlist >= logits.shape[-1]:
+        return Distribution(_filter(logits, sampling))
+    logits, tokens = largest(logits, sampling.shortlist)
+    return Distribution(_filter(logits, sampling), tokens)
+
+
+def sample(key: PRNGKeyArray, mass: Float[Array, " V"]) -> Int[Array, ""]:
+    """Draws an index in proportion to `mass`, and never one whose mass is zero.
+
+    It draws a block and then an index within it, which takes 2√V random numbers in place of V.
+    """
+    side = math.isqrt(mass.size - 1) + 1
+    blocks = jnp.pad(mass, (0, side * side - mass.size)).reshape(side, side)
+    block_noise, index_noise = jax.random.gumbel(key, (2, side))
+    block = jnp.argmax(jnp.log(blocks.sum(-1)) + block_noise)
+    return block * side + jnp.argmax(jnp.log(blocks[block]) + index_noise)
+
+
+def largest(values: Float[Array, "... V"], count: int) -> tuple[Float[Array, "... C"], Int[Array, "... C"]]:
+    """The `count` largest values, or all if they are fewer, in descending order, and their indices."""
+    # XLA's CPU top-k sorts the whole vocabulary unless its input is a matrix.
+    best, indices = jax.lax.top_k(values.reshape(-1, values.shape[-1]), min(count, values.shape[-1]))
+    return best.reshape(*values.shape[:-1], -1), indices.reshape(*values.shape[:-1], -1)
+
+
+@jax.vmap
+def _filter(logits: Float[Array, "N V"], sampling: Sampling) -> Float[Array, "N V"]:
     temperature = jnp.maximum(sampling.temperature, jnp.finfo(jnp.float32).tiny)
     mass = jnp.exp((logits - logits.max(-1, keepdims=True)) / temperature)
 
@@ -81,18 +138,7 @@ def probabilities(
     return jnp.where(sampling.is_greedy, best, mass / mass.sum(-1, keepdims=True))
 
 
-def sample(key: PRNGKeyArray, mass: Float[Array, " V"]) -> Int[Array, ""]:
-    """Draws an index in proportion to `mass`, and never one whose mass is zero.
-
-    It draws a block and then an index within it, which takes 2√V random numbers in place of V.
-    """
-    side = math.isqrt(mass.size - 1) + 1
-    blocks = jnp.pad(mass, (0, side * side - mass.size)).reshape(side, side)
-    block_noise, index_noise = jax.random.gumbel(key, (2, side))
-    block = jnp.argmax(jnp.log(blocks.sum(-1)) + block_noise)
-    return block * side + jnp.argmax(jnp.log(blocks[block]) + index_noise)
-
-
+@jax.vmap
 def _penalise(
     logits: Float[Array, "N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "N M"]
 ) -> Float[Array, "N V"]:

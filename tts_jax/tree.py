@@ -4,11 +4,31 @@ Shapes throughout the package: B rows in a batch, N nodes in a tree or block, K 
 V tokens in the vocabulary, T slots in a cache, H hidden units, S rounds between two updates.
 """
 
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int, Shaped
+
+NO_TOKEN = NO_LANE = -1
+
+
+class Grid(NamedTuple):
+    """One row's candidates, as K lanes at each of L depths.
+
+    Attributes:
+        tokens: The token in each cell.
+        parents: The lane, one level up, that each cell continues.
+        kept: The cells that become nodes. The parent of one is another.
+    """
+
+    tokens: Int[Array, "L K"]
+    parents: Int[Array, "L K"]
+    kept: Bool[Array, "L K"]
+
+    def cells(self, size: int) -> Int[Array, " N"]:
+        """The flat index of each node's cell; -1 for the root and for nodes that are not valid."""
+        return jnp.append(-1, jnp.flatnonzero(self.kept, size=size - 1, fill_value=-1))
 
 
 @struct.dataclass
@@ -35,23 +55,43 @@ class Tree:
         cls, root: Int[Array, ""], drafts: Int[Array, "K L"], lengths: Int[Array, " K"], size: int
     ) -> Self:
         """Merges one row's drafts where they share a prefix. `size` nodes must be enough."""
-        count, depth = drafts.shape
-        drafted = jnp.arange(depth) < lengths[:, None]
-        differences = jnp.cumsum((drafts[:, None] != drafts) | ~drafted, axis=-1)
-        originals = (differences == 0).argmax(1)
-        is_new = drafted & (originals == jnp.arange(count)[:, None])
+        drafted = jnp.arange(drafts.shape[1]) < lengths[:, None]
+        drafts = jnp.where(drafted, drafts, NO_TOKEN)
+        lanes = first_copies(drafts)
+        grid = Grid(
+            tokens=drafts.T,
+            parents=jnp.roll(lanes, 1, axis=1).T,
+            kept=(drafted & (lanes == jnp.arange(len(drafts))[:, None])).T,
+        )
+        return cls.from_grid(root, grid, jnp.where(drafted, lanes, NO_LANE), size)
 
-        numbers = is_new.cumsum().reshape(count, depth)
-        nodes = jnp.where(drafted, jnp.take_along_axis(numbers, originals, axis=0), 0)
-        routes = jnp.pad(nodes, ((0, 0), (1, 0)))
-        slots = jnp.where(is_new, nodes, size)
+    @classmethod
+    def from_grid(cls, root: Int[Array, ""], grid: Grid, lanes: Int[Array, "K L"] | None, size: int) -> Self:
+        """Numbers one row's kept cells, level by level.
+
+        For independent drafts, `lanes` says in which cell each of their tokens is, or is `NO_LANE`.
+        """
+        depth = len(grid.tokens)
+        numbers = grid.kept.cumsum().reshape(grid.kept.shape)
+        parents = jnp.take_along_axis(jnp.pad(numbers, ((1, 0), (0, 0)))[:-1], grid.parents, axis=1)
+        routes = None
+        if lanes is not None:
+            routes = jnp.where(lanes == NO_LANE, 0, numbers[jnp.arange(depth), lanes])
+            routes = jnp.pad(routes, ((0, 0), (1, 0)))
+        cells, valid = grid.cells(size), jnp.arange(size) <= grid.kept.sum()
+        drafted = valid.at[0].set(False)
         return cls(
-            tokens=jnp.full(size, root, jnp.int32).at[slots].set(drafts, mode="drop"),
-            parents=jnp.zeros(size, jnp.int32).at[slots].set(routes[:, :-1], mode="drop"),
-            valid=jnp.arange(size) <= is_new.sum(),
+            tokens=jnp.where(drafted, grid.tokens.ravel()[cells], root).astype(jnp.int32),
+            parents=jnp.where(drafted, parents.ravel()[cells], 0),
+            valid=valid,
             routes=routes,
             depth=depth,
         )
+
+    @property
+    def drafts(self) -> int:
+        assert self.routes is not None, "only independent drafts have routes"
+        return self.routes.shape[-2]
 
     @property
     def kind(self) -> Literal["independent", "ranked"]:
@@ -76,6 +116,17 @@ class Tree:
         nodes = jnp.arange(self.parents.shape[-1])
         return (self.parents[..., None, :] == nodes[:, None]) & (self.valid & (nodes > 0))[..., None, :]
 
+    def elder_siblings(self) -> Bool[Array, "N N"]:
+        """Whether node j comes before node i among the children of one parent, at [i, j]."""
+        nodes = jnp.arange(self.parents.size)
+        return self.children()[self.parents] & (nodes < nodes[:, None])
+
+    def post_order(self) -> Bool[Array, "N N"]:
+        """Whether valid node j comes before node i, if children go in order and then their parent."""
+        ancestry = self.ancestry()
+        to_the_left = ancestry @ self.elder_siblings() @ ancestry.T
+        return (to_the_left | (ancestry.T & ~ancestry)) & self.valid
+
     def descend(self, inviting: Bool[Array, " N"]) -> Int[Array, ""]:
         """Where one row's walk from the root ends, if it always takes the first inviting child."""
         open_to = self.children() & inviting
@@ -93,6 +144,10 @@ class Tree:
         length = on_path.sum()
         return path, jnp.where(places + 1 < length, jnp.roll(self.tokens[path], -1), token), length
 
+    def spell(self, node: Int[Array, ""], token: Int[Array, ""]) -> tuple[Int[Array, " depth+1"], Array]:
+        """The tokens that a verdict commits, and how many they are."""
+        return self.continuation(node, token)[1:]
+
     def next_nodes(self) -> Int[Array, "N K"]:
         """Where each draft of one row goes from each node; 0 if it does not go on from there."""
         assert self.routes is not None, "only independent drafts have routes"
@@ -106,6 +161,7 @@ class Tree:
         return values.reshape(-1, values.shape[-1])[is_at.argmax(-1)]
 
 
-def first_copies(drafts: Int[Array, "B K L"]) -> Int[Array, "B K"]:
-    """For each draft, the first one in its row that has the same tokens."""
-    return (drafts[:, :, None] == drafts[:, None]).all(-1).argmax(-1)
+def first_copies(drafts: Int[Array, "*B K L"]) -> Int[Array, "*B K L"]:
+    """For each prefix of each draft, the first draft that has that prefix."""
+    differences = jnp.cumsum(drafts[..., None, :] != drafts[..., None, :, :], axis=-1)
+    return (differences == 0).argmax(-2)

@@ -44,7 +44,7 @@ def objective(decoder, weights, state, examples):
     def replay(adapted, records):
         return decoder.drafter.replay(adapted, state.drafter, records)
 
-    return jax.jit(lambda parameters: decoder.learner.objective(parameters, weights, examples, replay))
+    return jax.jit(lambda parameters: decoder.learner.objective(parameters, weights, examples, replay)[0])
 
 
 def random_like(parameters, seed, scale=1.0):

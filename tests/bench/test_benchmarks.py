@@ -4,7 +4,9 @@ import pytest
 
 import tts_jax
 from tests.support import reference, tiny
-from tts_jax.bench import adaptation, costs, decoding
+from tts_jax.bench import adaptation, costs, decoding, planner, rules
+from tts_jax.drafters.base import Shape
+from tts_jax.options import GenerationOptions
 from tts_jax.text.prompts import Record
 
 RECORDS = [Record("one"), Record("two")]
@@ -38,3 +40,23 @@ def test_a_pruned_drafter_is_accepted_less(tmp_path):
     rows = {(row["drafter"], row["adapt"]): row for row in adaptation.compare(engine, RECORDS, 0, 20)}
     assert rows["as published", "off"]["acceptance length"] == pytest.approx(5)
     assert rows["pruned", "off"]["acceptance length"] < 4
+
+
+def test_every_exact_rule_accepts_all_of_a_perfect_drafter(target):
+    options = GenerationOptions(temperature=1, max_tokens=12, seed=0, ignore_eos=True)
+    rows = rules.compare(tts_jax.load(target, drafter=target), RECORDS, options, drafts=2, length=2)
+    plain, *exact, inexact = (row["block efficiency"] for row in rows)
+    assert (plain, exact) == (1, pytest.approx([3] * 7, abs=1e-3))
+    assert inexact < 2.9
+
+
+def test_rules_are_timed_with_and_without_top_k():
+    rows = rules.time_rules(vocabulary=50, drafts=2, length=1, top_k=4, repeats=1)
+    assert {(row["top-k"], row["rule"]) for row in rows} >= {("off", "spectr"), (4, "spectr-gbv")}
+
+
+@pytest.mark.full
+def test_the_sweep_times_the_shapes_that_accept_most(target):
+    grid = [Shape(1, length, length) for length in (1, 2, 3)]
+    (row,) = planner.sweep(tts_jax.load(target, drafter=target), RECORDS, [0], 12, grid, strides=[2])
+    assert [arm for arm in row if arm.startswith("K")] == ["K 1, L 2", "K 1, L 3", "K 1, L 3, S 2"]

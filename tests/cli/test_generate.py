@@ -91,7 +91,8 @@ def test_an_adapter_is_written_only_on_request(generate, drafter):
         ([], "give one of a prompt"),
         (["hi", "--temperature", -1], "temperature cannot be -1"),
         (["hi", "--top-p", 2], "top_p cannot be 2"),
-        (["hi", "--verify", "gbv"], "'spectr-gbv' or 'token'"),
+        (["hi", "--verify", "published"], "'spectr' or 'gbv'"),
+        (["hi", "--verify", "gbv"], "gbv would not be exact: it needs a drafter that samples"),
         (["hi", "--drafts", 32, "--draft-length", 32], "the limit is 512"),
         (["hi", "--config", "typo.toml"], "typo.toml: unknown key 'temprature'; did you mean 'temperature'?"),
         (["hi", "--config", "prompts.jsonl"], "not valid TOML"),
@@ -103,7 +104,7 @@ def test_an_adapter_is_written_only_on_request(generate, drafter):
         (["hi", "--raw", "--system", "be"], "raw skips the chat template"),
         (["--prompts", "prompts.jsonl"], "prompts.jsonl, line 2: temperature"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_bad_input_exits_with_2_before_any_weights_are_read(arguments, cause, generate, monkeypatch):
     Path("typo.toml").write_text("temprature = 1")
@@ -140,7 +141,7 @@ def test_a_second_process_reuses_compiled_programs_and_needs_no_pytorch(target, 
     first, second = (
         subprocess.run(command, env=environment, capture_output=True, check=True) for _ in range(2)
     )
-    hit = b"cache hit for 'jit__step'"
+    hit = b"cache hit for 'jit__rounds'"
     assert (hit in first.stderr, hit in second.stderr) == (False, True)
     assert first.stdout == second.stdout
 

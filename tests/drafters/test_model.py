@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -18,7 +20,9 @@ def test_draft_and_replay_logits_are_those_of_transformers(shape):
     decoder, weights = reference.speculating(
         tiny.model(), small, drafts=3, draft_length=4, learner=tts_jax.Learner(), **shape
     )
-    state = decoder.init(weights, jax.random.key(0), *reference.padded(PROMPTS), tts_jax.Sampling(0.7))
+    state = decoder.init(
+        weights, jax.random.key(0), *reference.padded(PROMPTS), tts_jax.Sampling(np.array([0.7, 0]))
+    )
     draft, verify = decoder.draft, decoder.verify
 
     rounds, counts = [], set()
@@ -53,3 +57,18 @@ def test_a_budget_goes_to_length_on_easy_text_and_to_width_on_hard_text():
     hard = first_tree(np.log([0.2, 0.45, 0.3, 0.05]), **shape)
     assert [path for path in hard if len(path) == 1] == [[1], [2], [0]]
     assert max(map(len, hard)) == 2
+
+
+def test_a_ranked_tree_holds_the_most_likely_paths():
+    model = tiny.bigram(np.zeros((4, 4)))
+    decoder, weights = reference.speculating(model, model, drafts=9, draft_length=4, nodes=9)
+    for seed in range(10):
+        table = np.random.default_rng(seed).dirichlet(np.full(4, 0.5), 4)
+        weights = weights._replace(drafter=reference.in_memory(tiny.bigram(np.log(table)))[1])
+        state = decoder.init(weights, jax.random.key(0), [[0]], [1], tts_jax.Sampling(0.0), capacity=64)
+        tree = jax.device_get(decoder.draft(weights, state)[1].tree)
+
+        paths = [path for size in range(1, 5) for path in itertools.product(range(4), repeat=size)]
+        chances = {path: table[(0, *path[:-1]), path].prod() for path in paths}
+        ours = sorted(chances[tuple(spelled(tree, 0, node))] for node in range(1, 10))
+        np.testing.assert_allclose(ours, sorted(chances.values())[-9:], rtol=1e-5)

@@ -12,7 +12,7 @@ from tts_jax.transcript import Transcript
 @jax.jit
 def propose(tokens, length):
     transcript = Transcript(tokens[None], length[None], length[None])
-    order = Order(Shape(drafts=2, length=3, nodes=6), 4, jnp.ones(1, bool), None)
+    order = Order(Shape(drafts=2, length=3, nodes=6), 0, jnp.ones(1, bool), None, None)
     tree = NgramDrafter(longest_suffix=4).propose(None, None, transcript, order)[1].tree
     return tree.tokens[0], tree.valid[0]
 
@@ -24,7 +24,7 @@ def by_search(text):
             is_new = all(draft[0] != text[start] for draft in drafts)
             if text[start - size : start] == text[-size:] and is_new:
                 drafts.append((text[start:] * 3)[:3])
-    return [token for draft in drafts[:2] for token in draft]
+    return [token for level in zip(*drafts[:2], strict=True) for token in level]
 
 
 @given(st.lists(st.integers(0, 3), min_size=24, max_size=24), st.integers(1, 24))

@@ -83,9 +83,11 @@ def test_a_penalty_sees_its_own_path_and_no_other(pair):
         ]
 
 
-@pytest.mark.parametrize("rule", ["spectr-gbv", "token"])
+@pytest.mark.parametrize("rule", ["spectr-gbv", "coupled", "gbv"])
 def test_a_drafter_equal_to_the_target_is_always_accepted(rule):
-    pair = reference.speculating(tiny.model(), tiny.model(), rule=rule, drafts=2, draft_length=4)
+    pair = reference.speculating(
+        tiny.model(), tiny.model(), rule=rule, drafts=1 + (rule != "gbv"), draft_length=4
+    )
     sampling = Sampling(jnp.array([0, 0.7, 1.5]), top_k=30, repetition_penalty=1.2)
     assert run(*pair, sampling).rounds.tolist() == [8, 8, 8]
 
@@ -153,9 +155,12 @@ def test_rollout_under_jit_with_weights_sharded_over_two_devices(pair):
         reference.assert_greedy(tiny.model(), prompt, answer)
 
 
-def abstract_state(decoder, weights, capacity=256):
+def abstract_state(decoder, weights, capacity=256, top_k=None):
     return jax.eval_shape(
-        lambda w: decoder.init(w, KEY, [[1, 2]], [2], Sampling(top_p=0.9), capacity=capacity), weights
+        lambda w: decoder.init(
+            w, KEY, [[1, 2]], [2], Sampling(top_p=0.9, top_k=top_k).shortlisted(), capacity=capacity
+        ),
+        weights,
     )
 
 
@@ -169,40 +174,63 @@ def test_state_shapes_do_not_depend_on_k_l_or_s():
     assert shapes[0] == shapes[1]
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize("drafter", ["model", "ngram"])
-def test_the_step_lowers_for_accelerators(platform, drafter):
-    options = (
-        {"drafter": tiny.model(), "learner": tts_jax.Learner()}
-        if drafter == "model"
-        else {"drafter": drafter}
-    )
-    decoder, weights = reference.speculating(tiny.model(), dtype=jnp.bfloat16, drafts=3, **options)
-    exported = jax.export.export(jax.jit(decoder.step), platforms=[platform])(
+@pytest.mark.parametrize(
+    ("drafter", "options"),
+    [
+        ("model", {"learner": tts_jax.Learner()}),
+        ("model", {"rule": "balanced"}),
+        ("model", {"rule": "gbv", "drafts": 1}),
+        ("ngram", {"rule": "coupled"}),
+    ],
+)
+def test_the_step_lowers_for_accelerators(drafter, options):
+    drafter = tiny.model() if drafter == "model" else drafter
+    decoder, weights = reference.speculating(tiny.model(), drafter, jnp.bfloat16, **{"drafts": 3, **options})
+    exported = jax.export.export(jax.jit(decoder.step), platforms=["tpu", "cuda"])(
         weights, abstract_state(decoder, weights)
     )
-    assert exported.platforms == (platform,)
+    assert exported.platforms == ("tpu", "cuda")
     assert "callback" not in exported.mlir_module()
 
 
-def test_a_step_copies_no_cache_and_widens_no_table():
+def test_a_step_copies_no_cache_widens_no_table_and_sorts_no_vocabulary():
     decoder, weights = reference.speculating(
         tiny.model(vocab_size=1000), tiny.model(vocab_size=1000), jnp.bfloat16, drafts=2, min_gain=0.2
     )
-    lowered = jax.jit(decoder.step, donate_argnums=1).lower(weights, abstract_state(decoder, weights, 333))
+    lowered = jax.jit(decoder.step, donate_argnums=1).lower(
+        weights, abstract_state(decoder, weights, 333, 20)
+    )
     program = lowered.compile().as_text()
     entry = program[program.index("\nENTRY") :]
     assert "f32[1,2,333,16]" in program
     assert not re.findall(r"f32\[1,2,333,16\]\S* copy\(", program)
     assert "f32[1000,32]" not in entry
+    assert not re.findall(r"1000\].* sort\(", program)
+
+
+def test_with_top_k_a_rule_sees_only_the_shortlist():
+    widths = set()
+
+    def spy(key, tree, draft_probs, target_probs):
+        widths.update([draft_probs.shape[-1], target_probs.shape[-1]])
+        return tts_jax.verify.token(key, tree, draft_probs, target_probs)
+
+    decoder, weights = reference.speculating(tiny.model(), tiny.model(), rule=spy)
+    jax.eval_shape(decoder.step, weights, abstract_state(decoder, weights, top_k=20))
+    assert widths == {65}
 
 
 def test_impossible_decoders_are_refused():
     model = reference.in_memory(tiny.model())[0]
+    gbv = {"drafter": tts_jax.ModelDrafter(model), "rule": "gbv"}
     for options, cause in [
         ({"drafts": 0}, "drafts"),
         ({"rule": "x"}, "rule"),
         ({"learner": tts_jax.Learner()}, "learner"),
+        ({**gbv, "drafts": 2}, "one draft"),
+        ({**gbv, "learner": tts_jax.Learner()}, "must stay frozen"),
+        ({**gbv, "min_gain": 0.1}, "the same length"),
+        ({**gbv, "drafter": tts_jax.NgramDrafter()}, "token by token"),
     ]:
         with pytest.raises(tts_jax.InputError, match=cause):
             tts_jax.decoder(model, **options)

@@ -1,5 +1,7 @@
 """Sampled text through the whole engine, against the target's enumerated law."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,7 @@ def sampled(target, drafter, settings, samples=100_000, length=3, **options):
             key,
             tokens,
             lengths,
-            tts_jax.Sampling(**settings),
+            tts_jax.Sampling(**settings).shortlisted(),
             max_tokens=length,
             adapter=adapter,
         )
@@ -50,16 +52,44 @@ SHAPES = {
     "three": {"drafts": 3},
     "budgeted": {"drafts": 3, "draft_length": 3, "nodes": 4, "min_gain": 0.6},
 }
+RULES = ["spectr-gbv", "balanced", "coupled", "token", "spectr"]
+QUICK = [
+    ("spectr-gbv", "one", "penalised"),
+    ("spectr-gbv", "budgeted", "filtered"),
+    ("balanced", "budgeted", "penalised"),
+    ("coupled", "three", "penalised"),
+    ("token", "three", "filtered"),
+    ("spectr", "three", "penalised"),
+]
 
 
 @pytest.mark.parametrize(
     ("rule", "shape", "settings"),
-    reference.pairwise(["spectr-gbv", "token"], SHAPES, ["filtered", "penalised"]),
+    [
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.full)
+        for case in itertools.product(RULES, SHAPES, ["filtered", "penalised"])
+    ],
 )
 def test_each_rule_is_exact(rule, shape, settings):
     settings = {"filtered": FILTERED, "penalised": PENALISED}[settings]
     texts = sampled(small(), small(noise=0.5), settings, rule=rule, **SHAPES[shape])
     assert reference.fit(texts, law(small(), settings)) > 1e-3
+
+
+def test_gbv_is_exact():
+    texts = sampled(small(), small(noise=0.5), FILTERED, rule="gbv", draft_length=3)
+    assert reference.fit(texts, law(small(), FILTERED)) > 1e-3
+
+
+@pytest.mark.parametrize(("rule", "drafts"), [("spectr-gbv", 3), ("coupled", 2), ("gbv", 1)])
+def test_verifying_on_shortlists_is_exact(rule, drafts):
+    # The drafter's four tokens often lie outside the target's, and now and then outside its shortlist.
+    target, drafter = 2 * np.random.default_rng(0).standard_normal((2, 100, 100))
+    drafter[:, :70] = target[:, :70]
+    settings = {"temperature": 2.0, "top_k": 4}
+    texts = sampled(tiny.bigram(target), tiny.bigram(drafter), settings, 20_000, rule=rule, drafts=drafts)
+    table = np.array([reference.processed(row, [0], [], settings) for row in target])
+    assert reference.fit(texts, np.einsum("a,ab,bc->abc", table[PROMPT[-1]], table, table)) > 1e-3
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "none"])

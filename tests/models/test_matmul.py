@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tts_jax import hardware
-from tts_jax.models.matmul import project
+from tts_jax.models.matmul import Quantised, project
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40])
@@ -19,3 +19,12 @@ def test_every_cpu_kernel_gives_the_plain_product(rows, has_instructions, monkey
     result = jax.jit(project)(inputs.astype(np.float32), weight)
     assert result.dtype == jnp.float32
     np.testing.assert_allclose(result, inputs.astype(float) @ weight.astype(float).T, atol=1e-3)
+
+
+def test_gradients_pass_through_an_int8_matrix():
+    rng = np.random.default_rng(0)
+    inputs, weight, cotangent = (
+        rng.standard_normal(s, np.float32) for s in [(1, 3, 40), (24, 40), (1, 3, 24)]
+    )
+    gradient = jax.grad(lambda x: (project(x, Quantised.of(weight)) * cotangent).sum())(inputs)
+    np.testing.assert_allclose(gradient, cotangent @ weight, atol=0.15)

@@ -11,7 +11,7 @@ from tts_jax.options import EngineOptions
 from tts_jax.runtime.assembly import assemble
 from tts_jax.runtime.defaults import DeviceDefaults
 
-DEVICE = DeviceDefaults(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.2))
+DEVICE = DeviceDefaults(shapes=(Shape(1, 3, 3, 0.2), Shape(4, 15, 15, 0.2)))
 
 
 def assembled(**options):
@@ -20,18 +20,31 @@ def assembled(**options):
 
 
 @pytest.mark.parametrize(
-    ("options", "shape"),
+    ("options", "shapes"),
     [
-        ({}, DEVICE.shape),
-        ({"drafts": 3, "draft_length": 8}, Shape(3, 8, 24)),
-        ({"draft_length": 7}, Shape(2, 7, 14)),
-        ({"draft_length": 20}, Shape(1, 20, 20)),
-        ({"drafts": 1}, Shape(1, 15, 15, 0.2)),
-        ({"drafts": 8}, Shape(8, 15, 30, 0.2)),
+        ({"drafts": 3, "draft_length": 8}, [Shape(3, 8, 24)]),
+        ({"draft_length": 7}, [Shape(2, 7, 14), Shape(1, 7, 7)]),
+        ({"draft_length": 20}, [Shape(1, 20, 20)]),
+        ({"drafts": 1}, [Shape(1, 15, 15, 0.2), Shape(1, 3, 3, 0.2)]),
+        ({"drafts": 8}, [Shape(8, 15, 30, 0.2), Shape(8, 3, 24, 0.2)]),
+        ({"verify": "gbv"}, [Shape(1, 8, 8)]),
     ],
 )
-def test_a_given_k_or_l_is_obeyed(options, shape):
-    assert assembled(**options).shape == shape
+def test_a_given_k_or_l_is_obeyed_in_every_round(options, shapes):
+    decoder, menu = assembled(**options)
+    assert (decoder.shape, list(menu.shapes), menu.plain) == (shapes[0], shapes, False)
+
+
+def test_by_default_all_is_left_to_the_planner():
+    _, menu = assembled()
+    assert (menu.shapes, menu.plain, menu.adapt) == (DEVICE.shapes[::-1], True, "auto")
+
+
+def test_gbv_keeps_the_drafter_frozen():
+    assert assembled(verify="gbv")[0].learner is None
+    for options, cause in [({"adapt": "on"}, "frozen"), ({"drafts": 2}, "one draft")]:
+        with pytest.raises(tts_jax.InputError, match=cause):
+            assembled(verify="gbv", **options)
 
 
 def test_options_reach_the_learner():
@@ -42,20 +55,22 @@ def test_options_reach_the_learner():
         "proximity": 0.2,
         "depth_decay": 0.5,
     }
-    decoder = assembled(stride=9, lora_rank=4, **{f"adapt_{name}": value for name, value in choices.items()})
+    decoder, _ = assembled(
+        stride=9, lora_rank=4, **{f"adapt_{name}": value for name, value in choices.items()}
+    )
     expected = (tts_jax.LoRA(4, 8.0), losses.acceptance, 0.2, 0.5, "request", True)
     assert decoder.learner == tts_jax.Learner(decoder.learner.optimizer, *expected)
     assert decoder.stride == 9
-    assert assembled(adapt="off").learner is None
+    assert assembled(adapt="off")[0].learner is None
 
 
-def test_only_a_frozen_drafter_is_quantised(target, drafter):
+def test_a_drafter_is_quantised_unless_its_adapter_could_be_saved(target, drafter):
     frozen = tts_jax.load(target, drafter=drafter, dtype="bfloat16")
     assert isinstance(frozen.weights.drafter["lm_head.weight"], Quantised)
     assert frozen.weights.target["lm_head.weight"].dtype == jnp.bfloat16
     assert frozen.replace(adapt="on").weights.drafter["lm_head.weight"].dtype == jnp.bfloat16
-    with pytest.raises(tts_jax.InputError, match="frozen"):
-        frozen.replace(adapt="on", int8_drafter=True)
+    with pytest.raises(tts_jax.InputError, match="full weights"):
+        frozen.replace(adapt_weights="full", int8_drafter=True)
 
 
 def test_a_cache_that_would_not_fit_is_refused(target, monkeypatch):

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from tts_jax.adapt.losses import Loss, Summary, kl
+from tts_jax.adapt.losses import Loss, Summary, kl, overlap
 from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
 from tts_jax.drafters.base import Proposal, Weights
 from tts_jax.errors import InputError
@@ -41,23 +41,33 @@ class Examples(NamedTuple):
         target: p, the target's distribution at each drafted position.
         drafted: q°, the drafter's when it drafted; None if the loss has no use for it.
         importance: w, the weight of each position; 0 where there is nothing to learn.
+        on_path: Whether the text really went through each position.
     """
 
     record: Any
     target: Summary
     drafted: Summary | None
     importance: Float[Array, "B N"]
+    on_path: Bool[Array, "B N"]
 
 
 class UpdateInfo(NamedTuple):
-    """Each row's loss before the step, and whether the step was taken with its examples."""
+    """What an update found in each row, before its step.
+
+    Attributes:
+        loss: The objective.
+        applied: Whether the step was taken with this row's examples.
+        agreement: The sum of Σ min(p, q) over the positions that the text went through.
+    """
 
     loss: Float[Array, " B"]
     applied: Bool[Array, " B"]
+    agreement: Float[Array, " B"]
 
 
 def clipped_adam(learning_rate: float) -> optax.GradientTransformation:
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(learning_rate))
+    """Adam with a short memory, since the text that is next resembles the latest examples most."""
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(learning_rate, b1=0.5))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +84,7 @@ class Learner:
         pipelined: Whether an update is first used one period later, so that nothing waits for it.
     """
 
-    optimizer: optax.GradientTransformation | None = clipped_adam(3e-4)  # noqa: RUF009
+    optimizer: optax.GradientTransformation | None = clipped_adam(LoRA.learning_rate)  # noqa: RUF009
     trains: Parameterisation = dataclasses.field(default_factory=LoRA)
     loss: Loss = kl
     proximity: float = 0.0
@@ -99,6 +109,7 @@ class Learner:
         self,
         proposal: Proposal,
         target_logits: Float[Array, "B N V"],
+        path: Int[Array, "B L+1"],
         live: Bool[Array, " B"],
         depth_decay: float,
     ) -> Examples:
@@ -112,12 +123,13 @@ class Learner:
             target=Summary.of(jnp.where(jnp.isneginf(draft_logits), -jnp.inf, target_logits)),
             drafted=Summary.of(draft_logits) if self.proximity else None,
             importance=jnp.where(drawn_from, decay ** tree.depths(), 0),
+            on_path=drawn_from & (path[..., None] == jnp.arange(drawn_from.shape[1])).any(1),
         )
 
     def objective(
         self, parameters: Tensors, weights: Weights, examples: Examples, replay: Replay
-    ) -> Float[Array, " B"]:
-        """Each row's loss on S rounds of examples, under these parameters."""
+    ) -> tuple[Float[Array, " B"], Float[Array, " B"]]:
+        """Each row's loss and agreement on S rounds of examples, under these parameters."""
         examples = jax.tree.map(lambda x: x.swapaxes(0, 1), examples)
         served = self.trains.serve(parameters, weights.drafter_tensors)
         logits = replay(self.attach(weights, served), examples.record)
@@ -125,7 +137,8 @@ class Learner:
         if examples.drafted is not None:
             losses += self.proximity * kl(examples.drafted, logits)
         total = examples.importance.sum((1, 2))
-        return (examples.importance * losses).sum((1, 2)) / jnp.where(total > 0, total, 1)
+        agreement = jnp.where(examples.on_path, overlap(examples.target, logits), 0).sum((1, 2))
+        return (examples.importance * losses).sum((1, 2)) / jnp.where(total > 0, total, 1), agreement
 
     def update(
         self, adapter: Adapter, weights: Weights, examples: Examples, replay: Replay
@@ -136,21 +149,22 @@ class Learner:
         taught = (examples.importance > 0).any((0, 2))
         shared = self.scope == "run"
 
-        def mean_loss(parameters: Tensors) -> tuple[Array, Array]:
-            losses = self.objective(parameters, weights, examples, replay)
-            return losses.sum() / (jnp.maximum(taught.sum(), 1) if shared else 1), losses
+        def mean_loss(parameters: Tensors) -> tuple[Array, tuple[Array, Array]]:
+            losses, agreement = self.objective(parameters, weights, examples, replay)
+            return losses.sum() / (jnp.maximum(taught.sum(), 1) if shared else 1), (losses, agreement)
 
         @jax.vmap
         def descend(gradient: Tensors, state: optax.OptState, parameters: Tensors) -> tuple[Any, Array]:
             changes, state = optimizer.update(gradient, state, parameters)
             stepped = (optax.apply_updates(parameters, changes), state)
-            return stepped, jnp.isfinite(optax.tree.sum(stepped))
+            # Stacked, since XLA would copy a chain of additions into every array's selection.
+            return stepped, jnp.isfinite(jnp.stack([x.sum() for x in jax.tree.leaves(stepped)])).all()
 
-        gradient, losses = jax.grad(mean_loss, has_aux=True)(adapter.parameters)
+        gradient, (losses, agreement) = jax.grad(mean_loss, has_aux=True)(adapter.parameters)
         stepped, finite = descend(gradient, adapter.optimizer, adapter.parameters)
         applied = finite & (taught.any() if shared else taught)
         parameters, state = where_rows(applied, stepped, (adapter.parameters, adapter.optimizer))
 
         published = adapter.parameters if self.pipelined else parameters
         served = self.trains.serve(published, weights.drafter_tensors)
-        return Adapter(parameters, served, state), UpdateInfo(losses, applied & taught)
+        return Adapter(parameters, served, state), UpdateInfo(losses, applied & taught, agreement)

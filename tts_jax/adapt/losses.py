@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from tts_jax.sampling import largest
+
 KEPT_TOKENS = 64
 
 # Below the rounding error of a sum of probabilities, a remainder is noise.
@@ -21,13 +23,10 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, logits: Float[Array, "... V"]) -> Self:
-        probs = jax.nn.softmax(logits)
-        # XLA's CPU top-k sorts the whole vocabulary unless its input is a matrix.
-        kept, tokens = jax.lax.top_k(probs.reshape(-1, probs.shape[-1]), min(KEPT_TOKENS, probs.shape[-1]))
+        kept, tokens = largest(jax.nn.softmax(logits), KEPT_TOKENS)
         remainder = 1 - kept.sum(-1, keepdims=True)
         remainder = jnp.where(remainder > _SMALLEST_REMAINDER, remainder, 0)
-        parts = (tokens, jnp.concatenate([kept, remainder], axis=-1))
-        return cls(*(part.reshape(*logits.shape[:-1], -1) for part in parts))
+        return cls(tokens, jnp.concatenate([kept, remainder], axis=-1))
 
     def log_probs_under(self, logits: Float[Array, "... V"]) -> Float[Array, "... M+1"]:
         """The log-probability that `logits` give to each of this summary's outcomes."""
@@ -49,8 +48,11 @@ def kl(recorded: Summary, logits: Float[Array, "... V"]) -> Float[Array, "..."]:
 
 def acceptance(recorded: Summary, logits: Float[Array, "... V"]) -> Float[Array, "..."]:
     """−log Σ min(recorded, softmax(logits)), the log of the chance that a token is accepted."""
-    overlap = jnp.minimum(recorded.probs, jnp.exp(recorded.log_probs_under(logits))).sum(-1)
-    return -jnp.log(jnp.maximum(overlap, 1e-8))
+    return -jnp.log(jnp.maximum(overlap(recorded, logits), 1e-8))
+
+
+def overlap(recorded: Summary, logits: Float[Array, "... V"]) -> Float[Array, "..."]:
+    return jnp.minimum(recorded.probs, jnp.exp(recorded.log_probs_under(logits))).sum(-1)
 
 
 LOSSES: dict[str, Loss] = {"kl": kl, "acceptance": acceptance}

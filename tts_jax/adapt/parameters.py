@@ -5,7 +5,7 @@ adapters.
 """
 
 import dataclasses
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from tts_jax.models.matmul import LowRank
 
 
 class Parameterisation(Protocol):
+    learning_rate: ClassVar[float]
+
     def fresh(self, tensors: Tensors) -> Tensors:
         """Parameters under which the drafter behaves as its own `tensors` make it."""
 
@@ -28,6 +30,8 @@ class Parameterisation(Protocol):
 @dataclasses.dataclass(frozen=True)
 class LoRA:
     """Adds `alpha / rank * B @ A` to each of the named projections."""
+
+    learning_rate: ClassVar[float] = 6e-4
 
     rank: int = 16
     alpha: float = 32.0
@@ -65,6 +69,8 @@ class LoRA:
 @dataclasses.dataclass(frozen=True)
 class FullWeights:
     """Trains every tensor of the drafter. All rows share one copy."""
+
+    learning_rate: ClassVar[float] = 1e-5
 
     def fresh(self, tensors: Tensors) -> Tensors:
         return {name: tensor.astype(jnp.float32) for name, tensor in tensors.items()}

@@ -9,16 +9,15 @@ import jax
 import typer
 
 from tts_jax import api
-from tts_jax.bench import adaptation, costs
-from tts_jax.options import DEFAULT_MODEL
-from tts_jax.runtime.defaults import DeviceDefaults
+from tts_jax.bench import adaptation, costs, planner, rules
+from tts_jax.options import DEFAULT_MODEL, GenerationOptions
+from tts_jax.runtime import defaults
 from tts_jax.text.prompts import read_prompts
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PROMPTS = Path(__file__).with_name("prompts.jsonl")
 _DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ACCELERATOR = DeviceDefaults()
 
 
 @app.command("decoding")
@@ -41,9 +40,9 @@ def compare_decoding(
 @app.command("costs")
 def measure_costs(
     context: int = 1024,
-    drafts: int = _ACCELERATOR.shape.drafts,
-    draft_length: int = _ACCELERATOR.shape.length,
-    stride: int = _ACCELERATOR.stride,
+    drafts: int = 3,
+    draft_length: int = 5,
+    stride: int = defaults.STRIDE,
     repeats: int = 5,
 ) -> None:
     """A plain step, a round and an update for Qwen3-8B with Qwen3-0.6B. Needs no weights."""
@@ -63,6 +62,54 @@ def compare_adaptation(
     """Acceptance length, frozen and adapting, for a mismatched drafter and for a good one."""
     engine = api.load(model, drafter=drafter, drafts=1, draft_length=draft_length, int8_drafter=False)
     _print(adaptation.compare(engine, read_prompts(prompts), temperature, max_tokens))
+
+
+@app.command("rules")
+def compare_rules(
+    model: str = DEFAULT_MODEL,
+    drafter: str = _DRAFTER,
+    prompts: Path = _PROMPTS,
+    temperature: Annotated[float, typer.Option(min=0.01)] = 0.7,
+    max_tokens: int = 192,
+    drafts: int = 3,
+    draft_length: int = 8,
+) -> None:
+    """Block efficiency of each rule, on the same recorded trees."""
+    engine = api.load(model, drafter=drafter, adapt="off", int8_drafter=False)
+    options = GenerationOptions(temperature=temperature, max_tokens=max_tokens, seed=0)
+    _print(rules.compare(engine, read_prompts(prompts), options, drafts, draft_length))
+
+
+@app.command("rule-times")
+def time_rules(
+    vocabulary: int = 151_936, drafts: int = 3, draft_length: int = 8, top_k: int = 64, repeats: int = 50
+) -> None:
+    """The time of each rule alone, on random distributions. Needs no weights."""
+    _print(rules.time_rules(vocabulary, drafts, draft_length, top_k, repeats))
+
+
+@app.command("sweep")
+def sweep_settings(
+    model: str = DEFAULT_MODEL,
+    drafter: str = _DRAFTER,
+    prompts: Annotated[Path, typer.Option(help="Records are grouped by their field `kind`.")] = _PROMPTS,
+    temperature: Annotated[list[float], typer.Option(help="Repeats.")] = [0, 0.7],  # noqa: B006
+    max_tokens: int = 128,
+) -> None:
+    """Tokens per second by default, and with the best fixed K, L and S."""
+    _print(planner.sweep(api.load(model, drafter=drafter), read_prompts(prompts), temperature, max_tokens))
+
+
+@app.command("drafters")
+def compare_drafters(
+    model: str = DEFAULT_MODEL,
+    drafter: str = _DRAFTER,
+    prompts: Path = _PROMPTS,
+    count: Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")] = 2,
+    max_tokens: int = 256,
+) -> None:
+    """Default settings with a good, a mismatched and a useless drafter, beside plain decoding."""
+    _print(planner.drafters(api.load(model, drafter=drafter), read_prompts(prompts)[:count], max_tokens))
 
 
 def _print(rows: Iterable[dict[str, Any]]) -> None:

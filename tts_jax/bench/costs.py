@@ -13,7 +13,8 @@ from tts_jax import hardware
 from tts_jax.adapt.learner import Learner
 from tts_jax.drafters.base import Weights
 from tts_jax.drafters.model import ModelDrafter
-from tts_jax.engine.decoder import Decoder, decoder
+from tts_jax.engine.compose import decoder
+from tts_jax.engine.decoder import Decoder
 from tts_jax.engine.state import State, Status
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.sampling import Sampling
@@ -35,7 +36,7 @@ def _qwen3(hidden: int, inner: int, layers: int, heads: int, *, tied: bool) -> L
 
 QWEN3_8B = _qwen3(4096, 12_288, 36, 32, tied=False)
 QWEN3_600M = _qwen3(1024, 3072, 28, 16, tied=True)
-QWEN3_SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95)
+QWEN3_SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95).shortlisted()
 
 
 def measure(

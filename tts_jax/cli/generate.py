@@ -94,8 +94,9 @@ def _opening_line(request: "Request") -> str:
     sampling = ", ".join(f"{name} {settings[name]:g}" for name in SamplingOptions.model_fields)
     drafter = settings["drafter"]
     if drafter != "none":
-        shape = f"K {settings['drafts']}, L {settings['draft_length']}"
-        drafter += f" ({shape}, {'adapting' if settings['adapt'] else 'frozen'})"
+        shape = f"K {settings['drafts'] or 'planned'}, L {settings['draft_length'] or 'planned'}"
+        training = {True: "adapting", False: "frozen", None: "adapting while that pays"}[settings["adapt"]]
+        drafter += f" ({settings['verify']}, {shape}, {training})"
     template = ", no chat template" if settings["raw"] else ""
     models = f"{settings['model']} in {settings['dtype']}, drafter {drafter}"
     return f"{models}\n{sampling}, seed {request.seed}{template}"

@@ -25,7 +25,7 @@ def _flags(panel: str) -> Any:
 
 
 _io, _models, _sampling, _speculation = map(_flags, ("Input and output", "Models", "Sampling", "Speculation"))
-_MODEL, _DEVICE = "the model's", "by device"
+_MODEL, _DEVICE, _PLANNED = "the model's", "by device", "the planner's"
 
 
 @app.command()
@@ -60,15 +60,17 @@ def generate(
     max_tokens: Annotated[int | None, _sampling("The longest answer.", default="32768")] = None,
     stop: Annotated[list[str] | None, _sampling("End the answer before this text. Repeats.")] = None,
     ignore_eos: Annotated[bool | None, _sampling("Go on past end tokens.")] = None,
-    verify: Annotated[str | None, _speculation("spectr-gbv or token.", default="spectr-gbv")] = None,
-    drafts: Annotated[int | None, _speculation("K, drafts per round.", default=_DEVICE)] = None,
-    draft_length: Annotated[int | None, _speculation("L, tokens per draft.", default=_DEVICE)] = None,
-    stride: Annotated[int | None, _speculation("S, rounds per update.", default=_DEVICE)] = None,
+    verify: Annotated[
+        str | None, _speculation("spectr-gbv, balanced, coupled, token, spectr or gbv.", default="spectr-gbv")
+    ] = None,
+    drafts: Annotated[int | None, _speculation("K, drafts per round.", default=_PLANNED)] = None,
+    draft_length: Annotated[int | None, _speculation("L, tokens per draft.", default=_PLANNED)] = None,
+    stride: Annotated[int | None, _speculation("S, rounds per update.", default=_PLANNED)] = None,
     adapt: Annotated[str | None, _speculation("Train the drafter: auto, on or off.", default="auto")] = None,
     adapt_scope: Annotated[
         str | None, _speculation("One adapter per run or per request.", default="run")
     ] = None,
-    learning_rate: Annotated[float | None, _speculation("Adam's step size.", default="3e-4")] = None,
+    learning_rate: Annotated[float | None, _speculation("Adam's step size.", default="6e-4")] = None,
     adapter: Annotated[Path | None, _speculation("Start from a saved adapter.")] = None,
     save_adapter: Annotated[Path | None, _speculation("Save what was learned to a new folder.")] = None,
 ) -> None:

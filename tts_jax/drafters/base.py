@@ -4,10 +4,11 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tts_jax.errors import InputError
 from tts_jax.models.language_model import Tensors
+from tts_jax.sampling import Distribution
 from tts_jax.transcript import Transcript
 from tts_jax.tree import Tree
 
@@ -58,32 +59,47 @@ class Shape(NamedTuple):
     min_gain: float = 0.0
 
 
-class Drawn(NamedTuple):
-    """The next token of each draft.
-
-    Attributes:
-        tokens: The tokens drawn.
-        probs: The distributions that they came from, over the target's vocabulary.
-        logits: The drafter's logits over that vocabulary, before any sampling setting.
-        promise: A guess at the chance that the target accepts each token.
-    """
+class Samples(NamedTuple):
+    """One independent token after each path, and a guess at the chance that the target accepts it."""
 
     tokens: Int[Array, "B K"]
-    probs: Float[Array, "B K V"]
-    logits: Float[Array, "B K V"]
     promise: Float[Array, "B K"]
+    distribution: Distribution
+
+
+class Drawn(NamedTuple):
+    """What may follow each of K paths.
+
+    Attributes:
+        logits: The drafter's, over the target's vocabulary, before any sampling setting.
+        best: The tokens that the target is likeliest to pick itself, in order.
+        best_promise: A guess at the chance that it picks each.
+        samples: None if no row drafts independently.
+    """
+
+    logits: Float[Array, "B K V"]
+    best: Int[Array, "B K K"]
+    best_promise: Float[Array, "B K K"]
+    samples: Samples | None
 
 
 Draw = Callable[[Float[Array, "B K V"], Int[Array, "B K L"], Int[Array, ""]], Drawn]
-"""Samples token `depth` of each draft from (logits, the drafts so far, depth)."""
+"""Takes the logits after each path, the paths, and their length."""
 
 
 class Order(NamedTuple):
-    """What the engine asks of a drafter: a tree of this shape for each `live` row."""
+    """What the engine asks of a drafter: a tree of this shape for each `live` row.
+
+    Attributes:
+        min_gain: The shape's, as data.
+        sampled: The rows that need independent drafts; the others want the likeliest paths.
+            None if it is known at compile time that none does.
+    """
 
     shape: Shape
-    vocabulary: int
+    min_gain: Float[ArrayLike, ""]
     live: Bool[Array, " B"]
+    sampled: Bool[Array, " B"] | None
     draw: Draw
 
 
@@ -92,15 +108,17 @@ class Proposal(NamedTuple):
 
     Attributes:
         tree: The candidates.
-        probs: What each node's children were drawn from. Only independent drafts need them.
+        distribution: What each node's children were drawn from. Only independent drafts need it.
         logits: The same before any sampling setting. Only a trainable drafter needs them.
         record: Whatever `replay` needs to compute `logits` again, with rows on the leading axis.
+        passes: How many times the drafter ran, where that varies from round to round.
     """
 
     tree: Tree
-    probs: Float[Array, "B N V"] | None = None
+    distribution: Distribution | None = None
     logits: Float[Array, "B N V"] | None = None
     record: Any = None
+    passes: Int[ArrayLike, ""] = 0
 
 
 class Drafter(abc.ABC):
@@ -121,7 +139,7 @@ class Drafter(abc.ABC):
         return state
 
     def observe(self, weights: Weights, state: Any, transcript: Transcript, seen: Observation) -> Any:
-        """Catches up with a transcript that has gained at most W tokens."""
+        """Reads up to W more tokens of the transcript. A drafter with no taps may be further behind."""
         return state
 
     @abc.abstractmethod

@@ -1,4 +1,8 @@
-"""K drafts growing token by token, and when each of them ends."""
+"""A tree growing level by level in K lanes, and when each lane ends.
+
+In a row that samples, a lane is one independent draft. In a row that ranks, the lanes of a level
+hold its K most promising paths, and the N most promising of all levels become the tree.
+"""
 
 import functools
 from typing import NamedTuple, Self
@@ -7,66 +11,149 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tts_jax.drafters.base import Order, Proposal
-from tts_jax.sampling import NO_TOKEN
-from tts_jax.tree import Tree, first_copies
+from tts_jax.drafters.base import Drawn, Order, Proposal
+from tts_jax.rows import gather_rows, where_rows
+from tts_jax.sampling import Distribution, largest
+from tts_jax.tree import NO_LANE, NO_TOKEN, Grid, Tree, first_copies
+
+_NO_NODE = -1.0
 
 
-class Drafts(NamedTuple):
-    """Drafts that have been drawn as far as `depth`.
+class Lanes(NamedTuple):
+    """The path that each lane holds now.
 
     Attributes:
-        growing: The drafts that will get another token.
-        promise: A guess at the chance that each draft is accepted as far as it goes.
-        spare_nodes: How many more distinct tokens each row's tree can take.
+        tokens: Its tokens, and `NO_TOKEN` after its end.
+        cells: The lane whose cell holds each of them. Copies share the first one's.
+        promise: A guess at the chance that all of it is accepted.
+        growing: Whether it will get another token.
     """
 
-    depth: Int[Array, ""]
     tokens: Int[Array, "B K L"]
-    probs: Float[Array, "B K L V"]
-    logits: Float[Array, "B K L V"]
-    growing: Bool[Array, "B K"]
+    cells: Int[Array, "B K L"]
     promise: Float[Array, "B K"]
-    spare_nodes: Int[Array, " B"]
+    growing: Bool[Array, "B K"]
+
+
+class Level(NamedTuple):
+    """One depth's cells. The distributions are those that followed the cells of the level above."""
+
+    tokens: Int[Array, "B *L K"]
+    parents: Int[Array, "B *L K"]
+    promise: Float[Array, "B *L K"]
+    logits: Float[Array, "B *L K V"]
+    distribution: Distribution | None
+
+
+class Growth(NamedTuple):
+    """A tree that has been drawn as far as `depth`."""
+
+    depth: Int[Array, ""]
+    lanes: Lanes
+    levels: Level
 
     @classmethod
-    def start(cls, order: Order) -> Self:
-        batch, shape = len(order.live), order.shape
-        tokens = jnp.full((batch, shape.drafts, shape.length), NO_TOKEN, jnp.int32)
-        blank = jnp.zeros((*tokens.shape, order.vocabulary))
-        growing = order.live[:, None] & (jnp.arange(shape.drafts) < shape.nodes)
-        spare_nodes = jnp.full(batch, shape.nodes, jnp.int32)
-        return cls(jnp.int32(0), tokens, blank, blank, growing, jnp.ones(growing.shape), spare_nodes)
+    def start(cls, root_logits: Float[Array, "B V"], order: Order) -> Self:
+        """Draws the first level."""
+        batch, (count, length, nodes, _) = len(order.live), order.shape
+        tokens = jnp.full((batch, count, length), NO_TOKEN, jnp.int32)
+        growing = order.live[:, None] & (jnp.arange(count) < nodes)
+        lanes = Lanes(tokens, jnp.zeros_like(tokens), jnp.ones(growing.shape), growing)
+        depth = jnp.int32(0)
+        lanes, level = _next_level(lanes, depth, root_logits[:, None].repeat(count, axis=1), order)
+        blank = jax.tree.map(lambda x: jnp.zeros((batch, length, *x.shape[1:]), x.dtype), level)
+        return cls(depth, lanes, blank._replace(promise=blank.promise + _NO_NODE))._add(level, order)
 
     def extend(self, logits: Float[Array, "B K V"], order: Order) -> Self:
-        """Draws the next token of each growing draft, and decides which go on.
+        """Draws the next level from the logits after each lane's path."""
+        lanes, level = _next_level(self.lanes, self.depth, logits, order)
+        return self._replace(lanes=lanes)._add(level, order)
+
+    def proposal(self, root: Int[Array, " B"], order: Order) -> Proposal:
+        levels, size = self.levels, 1 + order.shape.nodes
+        grid = Grid(levels.tokens, levels.parents, _most_promising(levels.promise, order.shape.nodes))
+        lanes = None
+        if order.sampled is not None:
+            routed = (self.lanes.tokens != NO_TOKEN) & order.sampled[:, None, None]
+            lanes = jnp.where(routed, self.lanes.cells, NO_LANE)
+        tree = jax.vmap(functools.partial(Tree.from_grid, size=size))(root, grid, lanes)
+
+        cells = jax.vmap(lambda row: row.cells(size))(grid)
+        count, length = order.shape[:2]
+        below = jnp.where(cells < 0, 0, jnp.minimum(cells + count, count * length - 1))
+
+        def by_node(values: Array) -> Array:
+            return gather_rows(values.reshape(len(values), count * length, -1), below)
+
+        distribution = jax.tree.map(by_node, levels.distribution)
+        return Proposal(tree, distribution, by_node(levels.logits), passes=self.depth - 1)
+
+    def _add(self, level: Level, order: Order) -> Self:
+        """Stores a level, and decides which lanes go on.
 
         The rules stay exact because a draft ends before its next token is drawn, never after.
         """
-        drawn = order.draw(logits, self.tokens, self.depth)
-        tokens = self.tokens.at[:, :, self.depth].set(jnp.where(self.growing, drawn.tokens, NO_TOKEN))
-        promise = jnp.where(self.growing, self.promise * drawn.promise, 0)
-        distinct = self.growing & (first_copies(tokens) == jnp.arange(order.shape.drafts))
-        spare_nodes = self.spare_nodes - distinct.sum(-1)
+        levels = jax.tree.map(lambda held, new: held.at[:, self.depth].set(new), self.levels, level)
+        lanes, shape = self.lanes, order.shape
 
-        # Each draft that goes on may need a node of its own, so the most promising go first.
-        places = jnp.argsort(jnp.argsort(-promise))
-        growing = self.growing & (places < spare_nodes[:, None]) & (self.depth + 1 < order.shape.length)
-        if min_gain := order.shape.min_gain:
-            growing &= promise >= min_gain / 2
-            growing &= jnp.where(growing & distinct, promise, 0).sum(-1, keepdims=True) >= min_gain
-        return self._replace(
-            depth=self.depth + 1,
-            tokens=tokens,
-            probs=self.probs.at[:, :, self.depth].set(drawn.probs),
-            logits=self.logits.at[:, :, self.depth].set(drawn.logits),
-            growing=growing,
-            promise=promise,
-            spare_nodes=spare_nodes,
-        )
+        # A path's children can be among the N best only if it is among the N - 1 best.
+        has_room = _most_promising(levels.promise, shape.nodes - 1)[:, self.depth]
+        if order.sampled is not None:
+            # Each draft that goes on may need a node of its own, so the most promising go first.
+            spare_nodes = shape.nodes - (levels.promise != _NO_NODE).sum((1, 2))
+            places = jnp.argsort(jnp.argsort(-lanes.promise))
+            has_room = where_rows(order.sampled, places < spare_nodes[:, None], has_room)
+        growing = lanes.growing & has_room & (self.depth + 1 < shape.length)
+        if shape.min_gain:
+            growing &= lanes.promise >= order.min_gain / 2
+            gain = jnp.where(growing, jnp.maximum(level.promise, 0), 0).sum(-1, keepdims=True)
+            growing &= gain >= order.min_gain
+        return self._replace(depth=self.depth + 1, lanes=lanes._replace(growing=growing), levels=levels)
 
-    def proposal(self, root: Int[Array, " B"], order: Order) -> Proposal:
-        merge = functools.partial(Tree.from_drafts, size=1 + order.shape.nodes)
-        tree = jax.vmap(merge)(root, self.tokens, (self.tokens != NO_TOKEN).sum(-1))
-        by_node = jax.vmap(Tree.by_node)
-        return Proposal(tree, by_node(tree, self.probs), by_node(tree, self.logits))
+
+def _next_level(
+    lanes: Lanes, depth: Array, logits: Float[Array, "B K V"], order: Order
+) -> tuple[Lanes, Level]:
+    # The rules need drafts with one prefix to have one distribution, to the last bit.
+    own = jnp.arange(order.shape.drafts)
+    tips = lanes.cells[:, :, depth - 1]
+    drawn = order.draw(gather_rows(logits, tips), lanes.tokens, depth)
+
+    moved = _rank(lanes._replace(growing=lanes.growing & (tips == own)), depth, drawn)
+    if order.sampled is not None:
+        moved = where_rows(order.sampled, _sample(lanes, depth, drawn), moved)
+    is_node = moved.growing & (moved.cells[:, :, depth] == own)
+    parents = jnp.where(depth > 0, moved.cells[:, :, depth - 1], 0)
+    promise = jnp.where(is_node, moved.promise, _NO_NODE)
+    distribution = drawn.samples and drawn.samples.distribution
+    return moved, Level(moved.tokens[:, :, depth], parents, promise, drawn.logits, distribution)
+
+
+def _sample(lanes: Lanes, depth: Array, drawn: Drawn) -> Lanes:
+    assert drawn.samples is not None
+    tokens = lanes.tokens.at[:, :, depth].set(jnp.where(lanes.growing, drawn.samples.tokens, NO_TOKEN))
+    cells = lanes.cells.at[:, :, depth].set(first_copies(tokens)[:, :, depth])
+    promise = jnp.where(lanes.growing, lanes.promise * drawn.samples.promise, 0)
+    return Lanes(tokens, cells, promise, lanes.growing)
+
+
+def _rank(lanes: Lanes, depth: Array, drawn: Drawn) -> Lanes:
+    batch, count, width = drawn.best.shape
+    offered = lanes.growing[..., None] & (drawn.best_promise > 0)
+    promise = jnp.where(offered, lanes.promise[..., None] * drawn.best_promise, _NO_NODE).reshape(batch, -1)
+    # The drafter's own best path keeps the first lane, so a perfect drafter is always accepted.
+    _, chosen = largest(promise.at[:, 0].set(jnp.where(offered[:, 0, 0], 2, _NO_NODE)), count)
+    promise, parents = gather_rows(promise, chosen), chosen // width
+    tokens = gather_rows(drawn.best.reshape(batch, -1), chosen)
+    return Lanes(
+        tokens=gather_rows(lanes.tokens, parents).at[:, :, depth].set(tokens),
+        cells=gather_rows(lanes.cells, parents).at[:, :, depth].set(jnp.arange(count)),
+        promise=promise,
+        growing=promise != _NO_NODE,
+    )
+
+
+def _most_promising(promise: Float[Array, "B L K"], count: int) -> Bool[Array, "B L K"]:
+    """A tie goes to the shallower cell, so a parent is never passed over for its child."""
+    places = jnp.argsort(jnp.argsort(-promise.reshape(len(promise), -1))).reshape(promise.shape)
+    return (places < count) & (promise != _NO_NODE)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tts_jax.drafters.base import Observation, Order, Proposal, TrainableDrafter, Weights
-from tts_jax.drafters.growth import Drafts
+from tts_jax.drafters.growth import Growth
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache
 from tts_jax.models.language_model import LanguageModel
@@ -18,7 +18,7 @@ from tts_jax.tree import Tree
 
 
 class ModelState(NamedTuple):
-    """The whole transcript as the drafter has read it, and its hidden state at the last token."""
+    """The transcript as far as the drafter has read it, and its hidden state at the last token."""
 
     cache: Cache
     hidden: Float[Array, "B H"]
@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ModelDrafter(TrainableDrafter):
-    """Samples K independent drafts from `model`, token by token."""
+    """Grows a tree with `model`, one level in each pass."""
 
     model: LanguageModel
 
@@ -50,8 +50,9 @@ class ModelDrafter(TrainableDrafter):
         self, weights: Weights, state: ModelState, transcript: Transcript, seen: Observation
     ) -> ModelState:
         cache = state.cache
-        counts = transcript.lengths - cache.lengths
-        block = Block.from_text(transcript.window(cache.lengths, seen.features.shape[1]), cache)
+        width = seen.features.shape[1]
+        counts = jnp.minimum(transcript.lengths - cache.lengths, width)
+        block = Block.from_text(transcript.window(cache.lengths, width), cache)
         reading = self.model.bind(weights.drafter_tensors).read(block, cache)
         hidden = jnp.where(counts[:, None] > 0, gather_rows(reading.hidden, counts - 1), state.hidden)
         return ModelState(cache.append(reading.entries, counts), hidden)
@@ -61,20 +62,19 @@ class ModelDrafter(TrainableDrafter):
     ) -> tuple[ModelState, Proposal]:
         module = self.model.bind(weights.drafter_tensors)
 
-        def read_and_draw(carry: tuple[Cache, Drafts]) -> tuple[Cache, Drafts]:
-            cache, drafts = carry
-            block, slots = _newest_tokens(drafts, cache)
+        def read_and_draw(carry: tuple[Cache, Growth]) -> tuple[Cache, Growth]:
+            cache, growth = carry
+            block, slots = _newest_tokens(growth, cache)
             reading = module.read(block, cache)
-            return cache.write(reading.entries, slots), drafts.extend(module.logits(reading.hidden), order)
+            return cache.write(reading.entries, slots), growth.extend(module.logits(reading.hidden), order)
 
-        root_logits = module.logits(state.hidden[:, None]).repeat(order.shape.drafts, axis=1)
-        carry = (state.cache, Drafts.start(order).extend(root_logits, order))
+        carry = (state.cache, Growth.start(module.logits(state.hidden[:, None])[:, 0], order))
         if order.shape.min_gain:
-            cache, drafts = jax.lax.while_loop(lambda carry: carry[1].growing.any(), read_and_draw, carry)
+            cache, growth = jax.lax.while_loop(lambda c: c[1].lanes.growing.any(), read_and_draw, carry)
         else:
-            cache, drafts = jax.lax.fori_loop(1, order.shape.length, lambda _, c: read_and_draw(c), carry)
+            cache, growth = jax.lax.fori_loop(1, order.shape.length, lambda _, c: read_and_draw(c), carry)
 
-        proposal = drafts.proposal(transcript.last_token(), order)
+        proposal = growth.proposal(transcript.last_token(), order)
         record = Record(proposal.tree, transcript.lengths - 1)
         return state._replace(cache=cache), proposal._replace(record=record)
 
@@ -90,15 +90,15 @@ class ModelDrafter(TrainableDrafter):
         return module.logits(module.read(block, state.cache).hidden).reshape(batch, rounds, size, -1)
 
 
-def _newest_tokens(drafts: Drafts, cache: Cache) -> tuple[Block, Int[Array, "B K"]]:
-    """The last token of each draft as a block, and the slots past the cache's length for them.
+def _newest_tokens(growth: Growth, cache: Cache) -> tuple[Block, Int[Array, "B K"]]:
+    """The last token of each lane as a block, and the slots past the cache's length for them.
 
-    The drafts' entries are interleaved there until the next `observe` writes over them.
+    The cells' entries lie there, level by level, until the next `observe` writes over them.
     """
-    count, read = drafts.tokens.shape[1], drafts.depth - 1
-    lengths, draft = cache.lengths[:, None], jnp.arange(count)
-    block = Block.after(drafts.tokens[:, :, read], lengths, jnp.eye(count, dtype=bool), cache.capacity)
-    offsets = jnp.arange(cache.capacity) - lengths[..., None]
-    own = (offsets < read * count) & (offsets % count == draft[:, None])
-    block = block._replace(positions=block.positions + read, sees_cache=block.sees_cache | own)
-    return block, lengths + read * count + draft
+    lanes, read = growth.lanes, growth.depth - 1
+    lengths, count = cache.lengths[:, None], lanes.tokens.shape[1]
+    block = Block.after(lanes.tokens[:, :, read], lengths, jnp.eye(count, dtype=bool), cache.capacity)
+    level, lane = jnp.divmod(jnp.arange(cache.capacity) - lengths[..., None], count)
+    on_path = (level < read) & (lane == jnp.take_along_axis(lanes.cells, level, axis=-1, mode="clip"))
+    block = block._replace(positions=block.positions + read, sees_cache=block.sees_cache | on_path)
+    return block, lengths + read * count + jnp.arange(count)

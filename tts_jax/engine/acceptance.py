@@ -1,29 +1,33 @@
 """From the target's logits over a tree to the tokens that each row commits."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from tts_jax.drafters.base import Proposal
 from tts_jax.engine.state import RoundInfo, State, Status
-from tts_jax.rows import where_rows
-from tts_jax.sampling import NO_TOKEN, probabilities
-from tts_jax.tree import Tree
-from tts_jax.verify import Rule, match
+from tts_jax.sampling import Distribution, probabilities
+from tts_jax.tree import NO_TOKEN, Tree
+from tts_jax.verify import AnyRule, Coupled, Rule, RuleWithMemory, Verdict, match
+from tts_jax.verify.shortlist import on_shortlists
 
 
 def accept(
-    rule: Rule, keys: Key[Array, " B"], state: State, proposal: Proposal, logits: Float[Array, "B N V"]
-) -> tuple[Int[Array, "B L+1"], RoundInfo]:
-    """Returns the accepted path, from the root, and the token that follows each of its nodes."""
+    rule: AnyRule, keys: Key[Array, " B"], state: State, proposal: Proposal, logits: Float[Array, "B N V"]
+) -> tuple[Int[Array, "B L+1"], RoundInfo, Any]:
+    """Returns the accepted path from the root, the token after each of its nodes, and the rule's memory."""
     tree = proposal.tree
     drafted = jnp.where(tree.ancestry(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
-    target_probs = probabilities(logits, state.sampling, state.transcript, drafted)
-    verdict = jax.vmap(match)(keys, tree, target_probs)
-    if tree.kind == "independent":
-        assert proposal.probs is not None, "independent drafts come with their distributions"
-        sampled = jax.vmap(rule)(keys, tree, proposal.probs, target_probs)
-        verdict = where_rows(state.sampling.is_greedy, verdict, sampled)
+    wanted = probabilities(logits, state.sampling, state.transcript, drafted)
+    memory = state.rule
+    if isinstance(rule, Coupled):
+        verdict = jax.vmap(rule)(state.keys, tree, wanted.probs, state.transcript.lengths, wanted.tokens)
+    else:
+        judge = jax.vmap(functools.partial(_judge, rule))
+        verdict, memory = judge(keys, tree, proposal.distribution, wanted, state.sampling.is_greedy, memory)
     path, tokens, counts = jax.vmap(Tree.continuation)(tree, *verdict)
 
     normalisers = jax.nn.logsumexp(logits, axis=-1)
@@ -33,7 +37,31 @@ def accept(
 
     counts, status = _cut(state, tokens, jnp.where(failed, 0, counts))
     status = jnp.where(state.live, jnp.where(failed, Status.FAILED, status), state.status)
-    return path, RoundInfo(tokens, logprobs, counts, status)
+    return path, RoundInfo(tokens, logprobs, counts, status), memory
+
+
+def _judge(
+    rule: Rule | RuleWithMemory,
+    key: PRNGKeyArray,
+    tree: Tree,
+    proposed: Distribution | None,
+    wanted: Distribution,
+    greedy: Bool[Array, ""],
+    memory: Any,
+) -> tuple[Verdict, Any]:
+    """One row's verdict. Temperature is data, so a greedy row's tree is matched beside the rule."""
+    tree, draft_probs, target_probs = on_shortlists(tree, proposed, wanted)
+    verdict = match(key, tree, target_probs)
+    if tree.kind == "independent":
+        assert draft_probs is not None, "independent drafts come with their distributions"
+        if isinstance(rule, RuleWithMemory):
+            sampled, memory = rule(key, tree, draft_probs, target_probs, memory)
+        else:
+            sampled = rule(key, tree, draft_probs, target_probs)
+        verdict = jax.tree.map(functools.partial(jnp.where, greedy), verdict, sampled)
+    if wanted.tokens is not None:
+        verdict = verdict._replace(token=wanted.tokens[verdict.node, verdict.token])
+    return verdict, memory
 
 
 def _cut(

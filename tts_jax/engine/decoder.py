@@ -7,21 +7,19 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int, Key, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
 from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo
 from tts_jax.drafters.base import Drafter, Observation, Order, Proposal, Shape, TrainableDrafter, Weights
-from tts_jax.drafters.none import NoDrafter
 from tts_jax.engine.acceptance import accept
 from tts_jax.engine.draw import draw
-from tts_jax.engine.state import RoundInfo, State, Status, StepInfo
-from tts_jax.errors import InputError
+from tts_jax.engine.state import RoundInfo, Rounds, State, Status, StepInfo
 from tts_jax.models.block import Block
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.rows import gather_rows, where_rows
 from tts_jax.sampling import Sampling
 from tts_jax.transcript import Transcript
-from tts_jax.verify import RULES, Rule
+from tts_jax.verify import AnyRule, Coupled, RuleWithMemory
 
 _PREFILL_CHUNK = 256
 _DEFAULT_ROOM = 1024
@@ -30,8 +28,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _jitted(method: _Method) -> _Method:
-    """Compiles a method for each decoder, and for each `capacity` if it takes one."""
-    static = ("self", "capacity") if "capacity" in method.__annotations__ else ("self",)
+    """Compiles a method for each decoder, and for each `capacity` or `width` that it takes."""
+    static = ("self", *{"capacity", "width"} & method.__annotations__.keys())
     return cast(_Method, jax.jit(method, static_argnames=static))
 
 
@@ -41,7 +39,7 @@ class Decoder:
 
     target: LanguageModel
     drafter: Drafter
-    rule: Rule
+    rule: AnyRule
     learner: Learner | None
     shape: Shape
     stride: int
@@ -84,23 +82,39 @@ class Decoder:
     @_jitted
     def step(self, weights: Weights, state: State) -> tuple[State, StepInfo]:
         """Runs one period: S rounds of drafting and verifying, then one update."""
-
-        def one_round(state: State, _: None) -> tuple[State, tuple[RoundInfo, Examples | None]]:
-            state, info, examples = self.verify(weights, *self.draft(weights, state))
-            return state, (info, examples)
-
-        state, (rounds, examples) = jax.lax.scan(one_round, state, length=self.stride)
+        state, (rounds, _, examples) = self.rounds(weights, state)
         if examples is None:
             return state, StepInfo(rounds, None)
         state, update = self.update(weights, state, examples)
         return state, StepInfo(rounds, update)
 
     @_jitted
-    def draft(self, weights: Weights, state: State) -> tuple[State, Proposal]:
-        """Asks the drafter for a tree."""
-        vocabulary = self.target.config.vocab_size
-        sampler = functools.partial(draw, state, _round_keys(state)[:, 0], vocabulary)
-        order = Order(self.shape, vocabulary, state.live, sampler)
+    def rounds(
+        self, weights: Weights, state: State, min_gain: Float[ArrayLike, ""] | None = None
+    ) -> tuple[State, Rounds]:
+        """Runs S rounds, with no update."""
+
+        def one_round(state: State, _: None) -> tuple[State, Rounds]:
+            state, proposal = self.draft(weights, state, min_gain)
+            state, info, examples = self.verify(weights, state, proposal)
+            return state, Rounds(info, jnp.int32(proposal.passes), examples)
+
+        return jax.lax.scan(one_round, state, length=self.stride)
+
+    @_jitted
+    def draft(
+        self, weights: Weights, state: State, min_gain: Float[ArrayLike, ""] | None = None
+    ) -> tuple[State, Proposal]:
+        """Asks the drafter for a tree. `min_gain` replaces the shape's, if the shape has one."""
+        independent = not isinstance(self.rule, Coupled)
+        keys = _round_keys(state)[:, 0] if independent else None
+        order = Order(
+            shape=self.shape,
+            min_gain=self.shape.min_gain if min_gain is None else min_gain,
+            live=state.live,
+            sampled=~state.sampling.is_greedy if independent else None,
+            draw=functools.partial(draw, state, keys, self.target.config.vocab_size),
+        )
         adapted = self._adapted(weights, state)
         drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, order)
         return state._replace(drafter=drafter), proposal
@@ -113,18 +127,21 @@ class Decoder:
         target = self.target.bind(weights.target)
         reading = target.read(Block.from_tree(proposal.tree, state.cache), state.cache, self.drafter.taps)
         logits = target.logits(reading.hidden)
-        path, info = accept(self.rule, _round_keys(state)[:, 1], state, proposal, logits)
+        path, info, memory = accept(self.rule, _round_keys(state)[:, 1], state, proposal, logits)
 
         examples = None
         if self.learner and self.adapts:
-            examples = self.learner.examples(proposal, logits, state.live, self._student.depth_decay)
+            examples = self.learner.examples(proposal, logits, path, state.live, self._student.depth_decay)
 
         seen = Observation(gather_rows(reading.features, path), state.cache.lengths, info.counts)
         state = state._replace(
             status=info.status,
             transcript=state.transcript.append(info.tokens, info.counts),
             cache=state.cache.commit(reading.entries, path, info.counts),
+            rule=memory,
         )
+        # A memory runs ahead of a row that was cut short. To end there and start afresh is exact.
+        state = self._forget(state, ~state.live)
         return self._observe(weights, state, seen), info, examples
 
     @_jitted
@@ -161,6 +178,7 @@ class Decoder:
             cache=self.target.empty_cache(weights.target, batch, capacity),
             drafter=self.drafter.empty(weights, batch, capacity),
             adapter=adapter,
+            rule=self._blank_memory(batch),
         )
 
     @_jitted
@@ -182,7 +200,14 @@ class Decoder:
             transcript=transcript._replace(prompt_lengths=prompt_lengths),
             cache=cache.append(reading.entries, unread),
         )
+        state = self._forget(state, fed)
         return self._observe(weights, state, Observation(reading.features, cache.lengths, unread))
+
+    @_jitted
+    def catch_up(self, weights: Weights, state: State, width: int) -> State:
+        """Has a drafter with no taps read up to `width` of the tokens that were decoded without it."""
+        nothing = jnp.zeros((len(state.keys), width, 0))
+        return self._observe(weights, state, Observation(nothing, state.cache.lengths, 0 * state.status))
 
     @_jitted
     def reset(
@@ -227,6 +252,13 @@ class Decoder:
         assert isinstance(self.drafter, TrainableDrafter)
         return self.drafter
 
+    def _blank_memory(self, batch: int) -> Any:
+        blank = self.rule.blank(self.shape.length) if isinstance(self.rule, RuleWithMemory) else None
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape)), blank)
+
+    def _forget(self, state: State, rows: Bool[Array, " B"]) -> State:
+        return state._replace(rule=where_rows(rows, self._blank_memory(len(rows)), state.rule))
+
     def _adapted(self, weights: Weights, state: State) -> Weights:
         if self.learner and state.adapter:
             return self.learner.attach(weights, state.adapter.served)
@@ -235,45 +267,6 @@ class Decoder:
     def _observe(self, weights: Weights, state: State, seen: Observation) -> State:
         adapted = self._adapted(weights, state)
         return state._replace(drafter=self.drafter.observe(adapted, state.drafter, state.transcript, seen))
-
-
-def decoder(
-    target: LanguageModel,
-    drafter: Drafter | None = None,
-    *,
-    rule: Rule | str = "spectr-gbv",
-    learner: Learner | None = None,
-    drafts: int = 1,
-    draft_length: int = 5,
-    stride: int = 5,
-    nodes: int | None = None,
-    min_gain: float = 0.0,
-) -> Decoder:
-    """Composes a decoder.
-
-    Args:
-        target: The model whose text is wanted.
-        drafter: What proposes tokens. None is plain decoding.
-        rule: Verifies independent drafts: a name, or a function.
-        learner: Trains the drafter. None leaves it frozen.
-        drafts: K, the drafts in a round.
-        draft_length: L, the tokens in a draft.
-        stride: S, the rounds in a step, and so between two updates.
-        nodes: The most drafted tokens that the target reads in a round; K·L unless given.
-        min_gain: Ends drafting once another step promises fewer accepted tokens than this.
-    """
-    nodes = drafts * draft_length if nodes is None else nodes
-    sizes = {"drafts": drafts, "draft_length": draft_length, "stride": stride, "nodes": nodes}
-    for name, size in sizes.items():
-        if size < 1:
-            raise InputError(f"{name} must be at least 1, not {size}")
-    if isinstance(rule, str) and rule not in RULES:
-        raise InputError(f"unknown rule {rule!r}; choose from {', '.join(RULES)}")
-    if learner and not isinstance(drafter, TrainableDrafter):
-        raise InputError("a learner needs a drafter with weights to train")
-    chosen = RULES[rule] if isinstance(rule, str) else rule
-    shape = Shape(drafts, draft_length, nodes, min_gain)
-    return Decoder(target, drafter or NoDrafter(), chosen, learner, shape, stride)
 
 
 _fresh_adapter = jax.jit(Learner.init, static_argnums=(0, 2))

@@ -1,34 +1,31 @@
-"""The function through which every drafter samples."""
+"""The function through which every drafter chooses its tokens."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from tts_jax.drafters.base import Drawn
+from tts_jax.drafters.base import Drawn, Samples
 from tts_jax.engine.state import State
-from tts_jax.rows import gather_rows
-from tts_jax.sampling import probabilities, sample
-from tts_jax.tree import first_copies
+from tts_jax.sampling import Distribution, largest, probabilities, sample
+from tts_jax.verify import coupled
 
 _LARGEST_LOGIT = 1e30
 
-# A greedy draft leaves its copies for a runner-up that is at least this likely.
-_WORTH_A_BRANCH = 0.08
-
-# A greedy target agrees with a token about as often as the drafter expects. A sampling one also
-# accepts this share of the others. Both were measured on SmolLM2.
+# The target picks a token about as often as a softmax of the drafter's logits, at this temperature,
+# says. Under independent sampling it also accepts this share of the others. Both were measured on SmolLM2.
+_DOUBT = 1.0
 _LUCK_OF_SAMPLING = 0.35
 
 
 def draw(
     state: State,
-    keys: Key[Array, " B"],
+    keys: Key[Array, " B"] | None,
     vocabulary: int,
     logits: Float[Array, "B K W"],
-    drafts: Int[Array, "B K L"],
+    paths: Int[Array, "B K L"],
     depth: Int[Array, ""],
 ) -> Drawn:
-    """Samples the next token of each draft under its row's settings.
+    """Ranks the tokens after each path and, given `keys`, samples one. With none, draws are coupled.
 
     Whatever `logits` hold, and however wide they are, each token comes from a proper distribution
     over the target's vocabulary. So a broken drafter can cost speed, but not correctness.
@@ -37,26 +34,31 @@ def draw(
     logits = jnp.where(jnp.isnan(logits), 0, jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT))
     logits = jnp.pad(logits, ((0, 0), (0, 0), (0, vocabulary - logits.shape[-1])), constant_values=-jnp.inf)
 
-    # The rules need drafts with one prefix to have one distribution, to the last bit.
-    originals = first_copies(drafts)
-    logits = gather_rows(logits, originals)
-    greedy = state.sampling.is_greedy[:, None]
-    softened = state.sampling._replace(temperature=jnp.where(greedy[:, 0], 1, state.sampling.temperature))
-    probs = probabilities(logits, softened, state.transcript, drafts)
+    sampling = state.sampling
+    temperature = jnp.where(sampling.is_greedy, 1, sampling.temperature)
+    proposed = probabilities(logits, sampling._replace(temperature=temperature), state.transcript, paths)
 
-    def sample_row(key: Array, row: Float[Array, "K V"]) -> Int[Array, " K"]:
+    scores = jnp.log(proposed.probs)
+    if keys is None:
+        scores += jnp.where(sampling.is_greedy[:, None, None], 0, _target_noise(state, proposed, depth))
+    belief = jax.nn.softmax(scores * (temperature / _DOUBT)[:, None, None])
+    best_promise, best = largest(belief, paths.shape[1])
+    samples = None if keys is None else _samples(keys, proposed, belief, depth)
+    return Drawn(logits, proposed.tokens_at(best), best_promise, samples)
+
+
+def _target_noise(state: State, proposed: Distribution, depth: Array) -> Float[Array, "B #K M"]:
+    every_token = jnp.arange(proposed.probs.shape[-1])[None, None].repeat(len(state.keys), axis=0)
+    ids = every_token if proposed.tokens is None else proposed.tokens
+    return jax.vmap(coupled.noise)(state.keys, state.transcript.lengths + depth, ids)
+
+
+def _samples(
+    keys: Key[Array, " B"], proposed: Distribution, belief: Float[Array, "B K M"], depth: Array
+) -> Samples:
+    def sample_row(key: Array, row: Float[Array, "K M"]) -> Int[Array, " K"]:
         return jax.vmap(sample)(jax.random.split(jax.random.fold_in(key, depth), len(row)), row)
 
-    tokens = jnp.where(greedy, _best_and_runners_up(probs, originals), jax.vmap(sample_row)(keys, probs))
-    belief = jnp.take_along_axis(jax.nn.softmax(logits), tokens[..., None], axis=-1)[..., 0]
-    promise = jnp.where(greedy, belief, _LUCK_OF_SAMPLING + (1 - _LUCK_OF_SAMPLING) * belief)
-    return Drawn(tokens, probs, logits, promise)
-
-
-def _best_and_runners_up(probs: Float[Array, "B K V"], originals: Int[Array, "B K"]) -> Int[Array, "B K"]:
-    """Greedy drafts would be copies of one another, so copy j takes the token of rank j."""
-    count, vocabulary = probs.shape[1:]
-    copies_before = jnp.tril(originals[:, :, None] == originals[:, None], k=-1).sum(-1).ravel()
-    best_probs, best_tokens = jax.lax.top_k(probs.reshape(-1, vocabulary), min(count, vocabulary))
-    ranks = jnp.where(gather_rows(best_probs, copies_before) >= _WORTH_A_BRANCH, copies_before, 0)
-    return gather_rows(best_tokens, ranks).reshape(originals.shape)
+    columns = jax.vmap(sample_row)(keys, proposed.probs)[..., None]
+    promise = _LUCK_OF_SAMPLING + (1 - _LUCK_OF_SAMPLING) * jnp.take_along_axis(belief, columns, axis=-1)
+    return Samples(proposed.tokens_at(columns)[..., 0], promise[..., 0], proposed)

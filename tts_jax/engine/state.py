@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from tts_jax.adapt.learner import Adapter, UpdateInfo
+from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo
 from tts_jax.models.cache import Cache
 from tts_jax.sampling import Sampling
 from tts_jax.transcript import Transcript
@@ -26,7 +26,7 @@ class Status(enum.IntEnum):
 
 
 class State(NamedTuple):
-    """Shapes depend on the batch and the capacity, never on K, L or S.
+    """Shapes depend on the batch and the capacity, never on K, L or S, unless the rule has a memory.
 
     The cache holds all of the transcript but its last token, which is the next round's root.
     """
@@ -38,6 +38,7 @@ class State(NamedTuple):
     cache: Cache
     drafter: Any
     adapter: Adapter | None
+    rule: Any = None
 
     @property
     def live(self) -> Bool[Array, " B"]:
@@ -60,6 +61,14 @@ class RoundInfo(NamedTuple):
     logprobs: Float[Array, "*S B L+1"]
     counts: Int[Array, "*S B"]
     status: Int[Array, "*S B"]
+
+
+class Rounds(NamedTuple):
+    """S rounds, stacked on the leading axis, with what the planner and the learner need of them."""
+
+    info: RoundInfo
+    drafter_passes: Int[Array, " S"]
+    examples: Examples | None
 
 
 class StepInfo(NamedTuple):

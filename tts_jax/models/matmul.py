@@ -9,20 +9,8 @@ from jaxtyping import Array, Float, Int8
 from tts_jax import hardware
 
 
-class LowRank(NamedTuple):
-    """The matrix `base + up @ down`, with one correction (A = 1) or one for each row (A = B)."""
-
-    base: Float[Array, "out in"]
-    down: Float[Array, "A rank in"]
-    up: Float[Array, "A out rank"]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-
 class Quantised(NamedTuple):
-    """The matrix `values * scales`, in half the bytes of bfloat16. It has no gradient."""
+    """The matrix `values * scales`, in half the bytes of bfloat16. Only its inputs have a gradient."""
 
     values: Int8[Array, "out in"]
     scales: Float[Array, "out 1"]
@@ -36,6 +24,18 @@ class Quantised(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
+
+
+class LowRank(NamedTuple):
+    """The matrix `base + up @ down`, with one correction (A = 1) or one for each row (A = B)."""
+
+    base: Float[Array, "out in"] | Quantised
+    down: Float[Array, "A rank in"]
+    up: Float[Array, "A out rank"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
 
 
 Matrix = Float[Array, "out in"] | LowRank | Quantised
@@ -64,6 +64,7 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
     )
 
 
+@jax.custom_vjp
 def _integer_product(rows: Float[Array, "R in"], weight: Quantised) -> Float[Array, "R out"]:
     """Rounds each row to two int8 digits, since one would lose all but its few largest channels."""
     high = Quantised.of(rows)
@@ -71,6 +72,16 @@ def _integer_product(rows: Float[Array, "R in"], weight: Quantised) -> Float[Arr
     digits = jnp.concatenate([high.values, low])
     sums = jnp.einsum("ri,oi->ro", digits, weight.values, preferred_element_type=jnp.int32)
     return (sums[: len(rows)] + sums[len(rows) :] / 254) * high.scales * weight.scales.T
+
+
+def _integer_product_backward(weight: Quantised, cotangent: Array) -> tuple[Array, None]:
+    """As if the rows had not been rounded."""
+    return contract("ro,oi->ri", cotangent * weight.scales.T, weight.values.astype(jnp.bfloat16)), None
+
+
+_integer_product.defvjp(
+    lambda rows, weight: (_integer_product(rows, weight), weight), _integer_product_backward
+)
 
 
 @jax.custom_vjp

@@ -19,6 +19,7 @@ class Stats:
     prompt_tokens: int
     tokens: int = 0
     rounds: int = 0
+    plain_rounds: int = 0
     updates: int = 0
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
@@ -82,6 +83,7 @@ class Answer:
                     "its weights may be damaged"
                 )
             self.stats.rounds += int(count > 0)
+            self.stats.plain_rounds += int(count > 0 and len(tokens) == 1)
             for token, logprob in zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True):
                 self._add(token, logprob)
                 if self.finish_reason:

@@ -1,4 +1,4 @@
-"""Turns options and the device's defaults into a decoder."""
+"""Turns options and the device's defaults into a decoder, and a menu for the planner."""
 
 from tts_jax.adapt.learner import Learner, clipped_adam
 from tts_jax.adapt.losses import LOSSES
@@ -7,10 +7,12 @@ from tts_jax.drafters.base import Drafter, Shape
 from tts_jax.drafters.model import ModelDrafter
 from tts_jax.drafters.ngram import NgramDrafter
 from tts_jax.drafters.none import NoDrafter
-from tts_jax.engine.decoder import Decoder, decoder
+from tts_jax.engine.compose import decoder
+from tts_jax.engine.decoder import Decoder
 from tts_jax.errors import InputError
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.options import EngineOptions
+from tts_jax.options import MAX_DRAFTED_TOKENS, EngineOptions
+from tts_jax.planning.plan import Menu
 from tts_jax.runtime import defaults
 
 WEIGHTLESS_DRAFTERS: dict[str, Drafter] = {"none": NoDrafter(), "ngram": NgramDrafter()}
@@ -22,52 +24,72 @@ def assemble(
     target: LanguageModel,
     drafter: LanguageModel | str,
     saved: Parameterisation | None,
-) -> Decoder:
+) -> tuple[Decoder, Menu]:
     """`drafter` is a model or a weightless drafter's name; `saved` is the kind of a loaded adapter."""
-    if isinstance(drafter, str):
-        if options.adapt == "on" or options.adapter:
-            raise InputError(f"the drafter {drafter!r} has no weights to adapt; name a model as the drafter")
-        chosen, learner = WEIGHTLESS_DRAFTERS[drafter], None
-    else:
-        chosen, learner = ModelDrafter(drafter), _learner(options, device, saved)
-    trains = learner is not None and learner.optimizer is not None
-    shape = _shape(options, device.shape)
+    adapt = options.adapt
+    if isinstance(drafter, str) and (adapt == "on" or options.adapter):
+        raise InputError(f"the drafter {drafter!r} has no weights to adapt; name a model as the drafter")
+    if adapt == "auto" and (isinstance(drafter, str) or options.verify == "gbv"):
+        adapt = "off"
+
+    # A given value is obeyed in every round, and gbv could not finish a correction in a plain one.
+    free = not (options.drafts or options.draft_length or adapt == "on" or options.verify == "gbv")
+    stride = options.stride or defaults.STRIDE
+    menu = Menu(
+        shapes=_shapes(options, device),
+        plain=free and drafter != "none",
+        adapt=adapt,
+        stride=stride,
+        spaces_updates=options.stride is None,
+        patience=device.patience,
+        chunk=stride if adapt == "on" or device.runs_ahead else 1,
+        pretrained=saved is not None,
+    )
+    shape = menu.shapes[0]
     return decoder(
         target,
-        chosen,
+        WEIGHTLESS_DRAFTERS[drafter] if isinstance(drafter, str) else ModelDrafter(drafter),
         rule=options.verify,
-        learner=learner,
+        learner=_learner(options, adapt != "off", device, saved),
         drafts=shape.drafts,
         draft_length=shape.length,
         nodes=shape.nodes,
         min_gain=shape.min_gain,
-        stride=options.stride or (device.stride if trains else device.frozen_stride),
-    )
+        stride=stride,
+    ), menu
 
 
-def _shape(options: EngineOptions, default: Shape) -> Shape:
-    """A given L is always drafted in full. Whichever of K and L is not given follows the default."""
+def _shapes(options: EngineOptions, device: defaults.DeviceDefaults) -> tuple[Shape, ...]:
+    """The device's shapes as the options allow them, with its guess first."""
+    guess = max((shape for shape in device.shapes if shape.nodes <= device.nodes), key=lambda s: s.nodes)
+    if options.verify == "gbv":
+        length = options.draft_length or min(guess.length, defaults.GBV_LENGTH)
+        return (Shape(options.drafts or 1, length, length),)
+    others = () if options.drafter == "none" else device.shapes
+    return tuple(dict.fromkeys(_obeying(options, shape) for shape in (guess, *others)))
+
+
+def _obeying(options: EngineOptions, shape: Shape) -> Shape:
+    """A given L is always drafted in full. A given K scales the nodes."""
     if length := options.draft_length:
-        drafts = options.drafts or max(1, min(default.drafts, default.nodes // length))
+        drafts = options.drafts or max(1, min(shape.drafts, shape.nodes // length))
         return Shape(drafts, length, drafts * length)
-    drafts = options.drafts or default.drafts
-    return default._replace(
-        drafts=drafts, nodes=max(default.length, default.nodes * drafts // default.drafts)
-    )
+    drafts = options.drafts or shape.drafts
+    nodes = min(max(shape.length, shape.nodes * drafts // shape.drafts), MAX_DRAFTED_TOKENS)
+    return shape._replace(drafts=drafts, nodes=nodes)
 
 
 def _learner(
-    options: EngineOptions, device: defaults.DeviceDefaults, saved: Parameterisation | None
+    options: EngineOptions, trains: bool, device: defaults.DeviceDefaults, saved: Parameterisation | None
 ) -> Learner | None:
-    trains = _parameterisation(options, saved)
-    if not {"on": True, "off": False, "auto": device.adapts}[options.adapt]:
+    weights = _parameterisation(options, saved)
+    if not trains:
         return Learner(optimizer=None, trains=saved) if saved else None
-    full = isinstance(trains, FullWeights)
-    if full and options.adapt_scope == "request" and device.batch_size > 1:
+    if isinstance(weights, FullWeights) and options.adapt_scope == "request" and device.batch_size > 1:
         raise InputError("full weights under scope 'request' need a batch size of 1")
     return Learner(
-        optimizer=clipped_adam(options.learning_rate or defaults.LEARNING_RATES["full" if full else "lora"]),
-        trains=trains,
+        optimizer=clipped_adam(options.learning_rate or weights.learning_rate),
+        trains=weights,
         loss=LOSSES[options.adapt_loss],
         proximity=options.adapt_proximity,
         depth_decay=options.adapt_depth_decay,

@@ -13,7 +13,8 @@ PARTNERS = {
 }
 """Drafters for `auto`, by the target's Hub id in lower case."""
 
-LEARNING_RATES = {"lora": 3e-4, "full": 1e-5}
+STRIDE = 5
+GBV_LENGTH = 8
 
 SAMPLING = {
     "temperature": 0.7,
@@ -30,32 +31,45 @@ class DeviceDefaults(NamedTuple):
     """How to decode on one kind of device.
 
     Attributes:
-        shape: The round, unless the user fixes K or L.
-        int8_drafter: Whether a frozen drafter is quantised, which cannot change the output.
-        adapts: Whether "auto" trains the drafter.
-        stride: S while the drafter trains.
-        frozen_stride: The rounds between two looks by the host while it does not.
+        shapes: What the planner chooses from.
+        free_rows: A guess at how many rows the target reads for little more than the cost of one.
+        int8_drafter: Whether the drafter is quantised, which cannot change the law of the output.
+        patience: The rounds before "auto" tries to train a drafter that is doing well.
         batch_size: The most prompts to decode at once.
         prefill_chunk: The prompt tokens read in one pass.
-        runs_ahead: Whether the next step starts before the host has read this one. On a CPU the
-            two would only compete, and the step after the last is wasted.
+        runs_ahead: Whether the host reads S rounds while the device runs the next S. On a CPU the
+            two would only compete, so it reads each round before the next.
     """
 
-    shape: Shape = Shape(drafts=3, length=5, nodes=15)
+    shapes: tuple[Shape, ...] = (
+        Shape(drafts=1, length=1, nodes=1),
+        Shape(drafts=1, length=3, nodes=3),
+        Shape(drafts=2, length=4, nodes=7),
+        Shape(drafts=3, length=5, nodes=15),
+        Shape(drafts=4, length=8, nodes=31),
+        Shape(drafts=8, length=12, nodes=63),
+    )
+    free_rows: int = 128
     int8_drafter: bool = False
-    adapts: bool = True
-    stride: int = 5
-    frozen_stride: int = 4
+    patience: int = 64
     batch_size: int = 8
     prefill_chunk: int = 512
     runs_ahead: bool = True
 
+    @property
+    def nodes(self) -> int:
+        """The size of tree that the planner starts from."""
+        return min(max(self.free_rows // self.batch_size - 1, 3), 15)
+
 
 _CPU = DeviceDefaults(
-    shape=Shape(drafts=1, length=5, nodes=5, min_gain=0.2),
+    shapes=tuple(
+        Shape(drafts, length, nodes, min_gain=0.15)
+        for drafts, length, nodes in [(1, 1, 1), (1, 3, 3), (1, 5, 5), (2, 7, 7), (4, 15, 15), (6, 20, 31)]
+    ),
+    free_rows=6,
     int8_drafter=True,
-    adapts=False,
-    frozen_stride=1,
+    patience=1024,
     batch_size=1,
     prefill_chunk=64,
     runs_ahead=False,
@@ -67,9 +81,7 @@ def for_device(dtype: str) -> DeviceDefaults:
         return DeviceDefaults()
     if dtype == "float32":
         return _CPU._replace(int8_drafter=False)
-    if hardware.cpu_multiplies_bfloat16():
-        return _CPU._replace(shape=Shape(drafts=4, length=15, nodes=15, min_gain=0.15))
-    return _CPU
+    return _CPU._replace(free_rows=16) if hardware.cpu_multiplies_bfloat16() else _CPU
 
 
 def dtype_for(stored: str | None) -> str:

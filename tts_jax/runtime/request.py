@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import UInt32
 
 from tts_jax.runtime import defaults
-from tts_jax.sampling import NO_TOKEN, Sampling
+from tts_jax.sampling import Sampling
 from tts_jax.text.prompts import Record
+from tts_jax.tree import NO_TOKEN
 
 
 class Request(NamedTuple):
@@ -33,7 +34,7 @@ class Request(NamedTuple):
 
 def stack_sampling(requests: Sequence[Request]) -> Sampling:
     """The settings of a batch. A filter that no row uses is left out, and so costs nothing."""
-    columns = {
+    columns: dict[str, Any] = {
         name: np.array(
             [request.sampling[name] for request in requests], np.int32 if name == "top_k" else np.float32
         )
@@ -46,4 +47,4 @@ def stack_sampling(requests: Sequence[Request]) -> Sampling:
         max_tokens=np.array([request.max_tokens for request in requests], np.int32),
         end_tokens=np.array(ends, np.int32),
         **columns,
-    )
+    ).shortlisted()

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 import tokenizers
 
 from tts_jax.adapt.learner import Adapter
+from tts_jax.planning.planner import Planner
 from tts_jax.runtime.answer import Answer, Result
-from tts_jax.runtime.batch import Batch, Setup
-from tts_jax.runtime.request import Request
+from tts_jax.runtime.batch import Batch, first_bucket
+from tts_jax.runtime.cost_table import CostTable
+from tts_jax.runtime.request import Request, stack_sampling
+from tts_jax.runtime.worker import Setup
 
 
 class Run:
@@ -23,13 +26,19 @@ class Run:
         self.adapter: Adapter | None = None
 
     def __iter__(self) -> Iterator[str | Result]:
+        if not (first := self._requests[: self._size]):
+            return
+        costs = CostTable(self._setup, stack_sampling(first), first_bucket(first))
+        planner = Planner(self._setup.menu, costs)
         for start in range(0, len(self._requests), self._size):
-            yield from self._run_batch(self._requests[start : start + self._size])
+            yield from self._run_batch(planner, self._requests[start : start + self._size])
 
-    def _run_batch(self, requests: Sequence[Request]) -> Iterator[str | Result]:
+    def _run_batch(self, planner: Planner, requests: Sequence[Request]) -> Iterator[str | Result]:
         programs = self._setup.programs
         compiled_before, started = programs.compile_seconds, programs.clock()
-        batch = Batch(self._setup, requests, self._size, self.adapter)
+        learner = self._setup.decoder.learner
+        carried = self.adapter if learner and learner.scope == "run" else None
+        batch = Batch(self._setup, planner, requests, self._size, carried)
         batch.prefill()
         prefilled = programs.clock()
 

@@ -1,0 +1,125 @@
+"""The planner on a simulated machine, whose costs and acceptance are known."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+
+from tts_jax.drafters.base import Shape
+from tts_jax.planning.plan import Cost, Menu, Outcome
+from tts_jax.planning.planner import Planner
+
+SHAPES = tuple(Shape(1, length, length) for length in (5, 1, 3, 10, 20))
+FROZEN = Menu(SHAPES, plain=True)
+LEARNING = Menu(SHAPES[:1], plain=True, adapt="auto", spaces_updates=True, patience=1024)
+
+
+@dataclasses.dataclass
+class Machine:
+    """A plain round takes 0.1 s. `chance(token, updates)` is that of accepting a drafted token."""
+
+    chance: object
+    per_node: float = 0.01
+    asked: set = dataclasses.field(default_factory=set)
+
+    def round(self, work):
+        self.asked.add(work.shape)
+        return Cost(self.seconds(work))
+
+    def update(self, work):
+        return 0.25
+
+    def seconds(self, work):
+        return 0.1 + (self.per_node * work.shape.nodes + 0.003 * work.adapted if work.shape else 0)
+
+    def run(self, menu, tokens, delay=0):
+        """Returns tokens per second, and each plan with the tokens before it."""
+        planner, rng, unread = Planner(menu, self), np.random.default_rng(0), collections.deque()
+        done, seconds, updates, plans = 0, 0, 0, []
+        while done < tokens:
+            plans.append((done, plan := planner.plan()))
+            updates = 0 if plan.forget else updates
+            chance, length = self.chance(done, updates), plan.work.shape.length if plan.work.shape else 0
+            counts = np.minimum(rng.geometric(1 - chance, (menu.chunk, 1)), length + 1)
+            agreement = (chance, self.chance(done, 0)) if plan.audit else None
+            unread.append((plan, Outcome(counts, np.zeros(menu.chunk), agreement)))
+            if len(unread) > delay:
+                planner.observe(*unread.popleft())
+            done, updates = done + counts.sum(), updates + plan.update
+            seconds += menu.chunk * self.seconds(plan.work) + 0.25 * (plan.update + plan.audit)
+        return done / seconds, plans
+
+
+def plain_share(plans, start=0, end=np.inf):
+    return np.mean([plan.work.shape is None for done, plan in plans if start <= done < end])
+
+
+def updates(plans, start=0):
+    return sum(plan.update for done, plan in plans if done >= start)
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize(("chance", "per_node"), [(0.95, 0.002), (0.8, 0.01), (0.6, 0.03), (0.1, 0.01)])
+def test_it_comes_near_the_best_fixed_shape(chance, per_node, delay):
+    machine = Machine(lambda *_: chance, per_node)
+    best = max((1 - chance ** (n + 1)) / (1 - chance) / (0.1 + per_node * n) for n in (0, 1, 3, 5, 10, 20))
+    assert machine.run(FROZEN, 30_000, delay)[0] > 0.95 * best
+
+
+def test_it_asks_only_about_shapes_that_could_win():
+    machine = Machine(lambda *_: 0.75)
+    machine.run(FROZEN, 300)
+    assert machine.asked == {None, SHAPES[0]}
+
+
+def test_with_nothing_to_choose_it_asks_nothing():
+    machine = Machine(lambda *_: 0.0)
+    _, plans = machine.run(Menu(SHAPES[:1], adapt="on", stride=3), 30)
+    assert (machine.asked, plain_share(plans)) == (set(), 0)
+    assert [plan.update for _, plan in plans] == [False, False, True] * 10
+
+
+@pytest.mark.parametrize("menu", [FROZEN, LEARNING])
+def test_a_useless_drafter_costs_little(menu):
+    speed, plans = Machine(lambda *_: 0.0).run(menu, 256)
+    assert speed > 0.95 * 10
+    assert updates(plans) == 0
+
+
+@pytest.mark.parametrize(("chunk", "delay"), [(1, 0), (5, 1)])
+def test_it_probes_and_comes_back_when_the_text_turns_easy(chunk, delay):
+    machine = Machine(lambda token, _: 0.0 if token < 2000 else 0.85)
+    _, plans = machine.run(FROZEN._replace(chunk=chunk), 4000, delay)
+    assert 0.85 < plain_share(plans, 200, 2000) < 1
+    assert plain_share(plans, 2400) < 0.02
+
+
+def test_it_keeps_training_a_drafter_that_improves():
+    machine = Machine(lambda _, updates: 0.7 - 0.35 * 0.97**updates)
+    speed, plans = machine.run(LEARNING, 5000)
+    assert updates(plans, 4000) >= 5
+    assert not any(plan.forget for _, plan in plans)
+    assert speed > 1.2 * machine.run(LEARNING._replace(adapt="off"), 5000)[0]
+
+
+def test_a_given_stride_is_obeyed_while_it_trains():
+    machine = Machine(lambda _, updates: 0.8 - 0.4 * 0.9**updates)
+    _, plans = machine.run(LEARNING._replace(spaces_updates=False, stride=7, plain=False), 2000)
+    assert set(np.diff(np.flatnonzero([plan.update for _, plan in plans]))) == {7}
+
+
+@pytest.mark.parametrize("harm", [0, 0.005])
+def test_it_all_but_stops_for_a_drafter_that_does_not(harm):
+    machine = Machine(lambda _, updates: 0.8 - harm * updates)
+    speed, plans = machine.run(LEARNING, 30_000)
+    assert 0 < updates(plans) <= 40
+    assert any(plan.forget for _, plan in plans)
+    assert not plans[-1][1].work.adapted
+    assert speed > 0.97 * machine.run(LEARNING._replace(adapt="off"), 30_000)[0]
+
+
+def test_the_same_results_give_the_same_plans():
+    first, second = (Machine(lambda token, _: 0.5 + 0.45 * np.sin(token / 300)) for _ in range(2))
+    menu = LEARNING._replace(shapes=SHAPES)
+    assert first.run(menu, 3000) == second.run(menu, 3000)

@@ -1,0 +1,70 @@
+import contextlib
+import json
+
+import pytest
+
+import tts_jax
+
+pytestmark = pytest.mark.measures
+
+
+@pytest.fixture(scope="module")
+def shown():
+    return []
+
+
+@pytest.fixture(scope="module")
+def engine(target, drafter, shown):
+    @contextlib.contextmanager
+    def progress(description):
+        shown.append(description)
+        yield lambda fraction: None
+
+    return tts_jax.load(target, drafter=drafter, progress=progress)
+
+
+@pytest.fixture
+def measures(engine, shown, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def run(**options):
+        shown.clear()
+        result = engine.generate("hi", **{"seed": 0, "max_tokens": 40, **options})
+        return any("Measuring" in line for line in shown), result.token_ids
+
+    return run
+
+
+def test_costs_are_measured_once_and_a_seed_then_repeats(measures):
+    measured, text = measures()
+    assert measured
+    assert measures() == (False, text)
+
+
+def edited(**changes):
+    return lambda text: json.dumps({**json.loads(text), **changes})
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[: len(text) // 2],
+        lambda text: "\0" * 100,
+        lambda text: json.dumps(
+            {**json.loads(text), "seconds": dict.fromkeys(json.loads(text)["seconds"], (-1, 0))}
+        ),
+        edited(software={"jax": "0.1"}),
+        edited(capacity=10**9),
+    ],
+    ids=["cut", "zeroed", "negative", "stale", "huge"],
+)
+def test_a_damaged_or_stale_table_is_measured_again(damage, measures, tmp_path):
+    measures(max_tokens=1)
+    (path,) = tmp_path.glob("tts-jax/costs/*")
+    path.write_text(damage(path.read_text()))
+    assert [measures(max_tokens=1)[0] for _ in range(2)] == [True, False]
+
+
+def test_a_cache_folder_that_cannot_be_written_stops_nothing(measures, tmp_path):
+    (tmp_path / "tts-jax").write_text("a file, where a folder should be")
+    assert measures()[0]

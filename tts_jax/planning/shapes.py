@@ -1,0 +1,106 @@
+"""Which shape to draft next, if any."""
+
+import collections
+
+from tts_jax.drafters.base import Shape
+from tts_jax.planning.forecast import Forecast
+from tts_jax.planning.plan import Cost, Costs, Menu, Work
+
+# A new shape must be compiled, so it is tried once it would have saved this many seconds, or at
+# the start if it promises this much.
+_PRICE_OF_A_SHAPE = 5.0
+_CLEAR_LEAD = 1.15
+
+# The forecast is rough, so a shape is not left for one that promises less than this.
+_LEAD = 1.05
+
+# The share of plain decoding's time that goes to probing.
+_PROBING = 0.02
+_FEWEST_PLAIN_ROUNDS = 8
+
+# A drafter's pass pays if it brings the tokens that its time would bring elsewhere. A pass also
+# opens the way to further ones, so it need promise only this share of them. Measured on SmolLM2.
+_SHARE_OF_BREAK_EVEN = 0.6
+
+
+class Shapes:
+    """Climbs from the device's guess to the best shape, and asks the cost only of likely ones.
+
+    Attributes:
+        shape: The shape to draft, whenever drafting pays.
+    """
+
+    def __init__(self, menu: Menu, costs: Costs) -> None:
+        self._menu, self._costs = menu, costs
+        self.shape = menu.shapes[0]
+        self._tried = {self.shape}
+        self._regrets: dict[Shape, float] = collections.defaultdict(float)
+        self._started = False
+        self._plain_rounds = 0
+
+    def cost(self, adapted: bool, shape: Shape | None = None) -> Cost:
+        return self._costs.round(Work(shape or self.shape, self._menu.chunk, adapted))
+
+    def reconsider(self, forecast: Forecast, adapted: bool, rounds: int) -> None:
+        """Moves to a better shape, `rounds` rounds after the last call."""
+        if len(self._menu.shapes) == 1:
+            return
+        seconds = rounds * forecast.seconds_per_round(self.shape, self.cost(adapted))
+        while candidate := self._worth_trying(forecast, adapted, seconds):
+            self._tried.add(candidate)
+            self._regrets.clear()
+            self._move(forecast, adapted)
+            seconds = 0
+        self._started = True
+        self._move(forecast, adapted)
+
+    def beats_plain(self, forecast: Forecast, adapted: bool) -> bool:
+        return not self._menu.plain or forecast.speed(self.shape, self.cost(adapted)) * self._plain > 1
+
+    def drafts_next(self, forecast: Forecast, adapted: bool) -> bool:
+        """Whether the next chunk is drafted: because that pays, or to find out if it has begun to."""
+        if not self.beats_plain(forecast, adapted):
+            waste = forecast.seconds_per_round(self.shape, self.cost(adapted)) / self._plain - 1
+            if self._plain_rounds < max(_FEWEST_PLAIN_ROUNDS, self._menu.chunk * waste / _PROBING):
+                self._plain_rounds += self._menu.chunk
+                return False
+        self._plain_rounds = 0
+        return True
+
+    def min_gain(self, forecast: Forecast, adapted: bool) -> float:
+        if not self.shape.min_gain or len(self._menu.shapes) == 1:
+            return self.shape.min_gain
+        cost = self.cost(adapted)
+        speed = max(forecast.speed(self.shape, cost), 1 / self._plain)
+        return _SHARE_OF_BREAK_EVEN * cost.per_pass * speed
+
+    @property
+    def _plain(self) -> float:
+        return self._costs.round(Work(None, self._menu.chunk)).fixed
+
+    def _move(self, forecast: Forecast, adapted: bool) -> None:
+        def merit(shape: Shape) -> float:
+            return forecast.speed(shape, self.cost(adapted, shape)) * (_LEAD if shape == self.shape else 1)
+
+        self.shape = max((shape for shape in self._menu.shapes if shape in self._tried), key=merit)
+
+    def _worth_trying(self, forecast: Forecast, adapted: bool, seconds: float) -> Shape | None:
+        cost = self.cost(adapted)
+        speed = max(forecast.speed(self.shape, cost), self._menu.plain / self._plain)
+        leads = {
+            shape: forecast.speed(shape, self._guess(shape, cost)) / speed
+            for shape in self._menu.shapes
+            if shape not in self._tried
+        }
+        for shape, lead in leads.items():
+            self._regrets[shape] = max(0, self._regrets[shape] + seconds * (1 - _LEAD / lead))
+        if self._started:
+            due = [shape for shape in leads if self._regrets[shape] > _PRICE_OF_A_SHAPE]
+        else:
+            due = [shape for shape, lead in leads.items() if lead > _CLEAR_LEAD]
+        return max(due, key=leads.__getitem__, default=None)
+
+    def _guess(self, shape: Shape, known: Cost) -> Cost:
+        """What a round adds to a plain one grows with its nodes and with its length."""
+        scale = (shape.nodes * shape.length / (self.shape.nodes * self.shape.length)) ** 0.5
+        return known._replace(fixed=self._plain + max(known.fixed - self._plain, 0) * scale)
