@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -14,4 +16,4 @@ def test_the_examples_run(target, drafter, tmp_path, monkeypatch):
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(drafter)), names)
     assert len(names["results"]) == 2
     assert names["out"].mask[:, 0].all()
-    assert 1 <= names["kept"] <= 4
+    assert names["kept"].mean() - 1 == pytest.approx(2.28, abs=0.05)

@@ -11,9 +11,8 @@ from tts_jax.verify import coupled
 
 _LARGEST_LOGIT = 1e30
 
-# The target picks a token about as often as a softmax of the drafter's logits, at this temperature,
-# says. Under independent sampling it also accepts this share of the others. Both were measured on SmolLM2.
-_DOUBT = 1.0
+# The target picks a token about as often as the drafter expects at temperature 1. Under independent
+# sampling it also accepts this share of the others. Both were measured on SmolLM2.
 _LUCK_OF_SAMPLING = 0.35
 
 
@@ -41,7 +40,7 @@ def draw(
     scores = jnp.log(proposed.probs)
     if keys is None:
         scores += jnp.where(sampling.is_greedy[:, None, None], 0, _target_noise(state, proposed, depth))
-    belief = jax.nn.softmax(scores * (temperature / _DOUBT)[:, None, None])
+    belief = jax.nn.softmax(scores * temperature[:, None, None])
     best_promise, best = largest(belief, paths.shape[1])
     samples = None if keys is None else _samples(keys, proposed, belief, depth)
     return Drawn(logits, proposed.tokens_at(best), best_promise, samples)
