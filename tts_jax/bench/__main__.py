@@ -56,7 +56,7 @@ def compare_adaptation(
     drafter: str = _DRAFTER,
     prompts: Path = _PROMPTS,
     temperature: float = 0,
-    max_tokens: int = 128,
+    max_tokens: int = 256,
     draft_length: int = 5,
 ) -> None:
     """Acceptance length, frozen and adapting, for a mismatched drafter and for a good one."""

@@ -49,7 +49,7 @@ def sweep(
     kinds = [str(record.fields.get("kind", "all")) for record in records]
     speeds = _predicted_speeds(engine, records, kinds, max_tokens, grid)
     finalists = sorted({grid[place] for row in speeds.values() for place in np.argsort(-row)[:2]})
-    best = grid[np.argmax(sum(speeds.values()))]
+    best = grid[int(np.argmax(sum(speeds.values())))]
 
     def fixed(shape: Shape, **options: Any) -> Engine:
         return engine.replace(drafts=shape.drafts, draft_length=shape.length, **options)
@@ -124,10 +124,12 @@ def _expected_tokens(
     grid: Sequence[Shape], whole: recorded.Round, _: Modifications
 ) -> Float[Array, " shapes"]:
     tree, draft_probs, target_probs = whole
+    routes = tree.routes
+    assert routes is not None
 
     def accepted(size: Array) -> Array:
         inside = (jnp.arange(tree.drafts)[:, None] < size[0]) & (jnp.arange(tree.depth + 1) <= size[1])
-        part = dataclasses.replace(tree, routes=inside * tree.routes)
+        part = dataclasses.replace(tree, routes=inside * routes)
         return verify.spectr_gbv.odds(part, draft_probs, target_probs).accepted(part)
 
     return 1 + jax.lax.map(accepted, jnp.array([shape[:2] for shape in grid]))

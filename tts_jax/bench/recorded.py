@@ -78,12 +78,12 @@ def record(
     width = engine.setup.device.prefill_chunk
     capacity = max(len(each.tokens) + each.max_tokens for each in requests) + shape.nodes
     for request in requests:
-        keys = jax.random.wrap_key_data(request.key_data[None])
+        keys = jax.random.wrap_key_data(jnp.asarray(request.key_data[None]))
         state = decoder.empty(engine.weights, keys, stack_sampling([request]), capacity)
         for start in range(0, len(request.tokens), width):
             piece = request.tokens[start : start + width]
-            tokens = np.pad(np.int32(piece), (0, width - len(piece)))[None]
-            state = decoder.extend(engine.weights, state, tokens, np.int32([len(piece)]))
+            tokens = jnp.array([[*piece, *[0] * (width - len(piece))]])
+            state = decoder.extend(engine.weights, state, tokens, jnp.array([len(piece)]))
         scores = []
         while (state := step(engine.weights, state)).live[0]:
             scores.append(np.array(state.rule.scores[0]))
