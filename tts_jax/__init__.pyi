@@ -16,6 +16,8 @@ from .runtime.answer import Result, Stats
 from .sampling import Sampling
 from .tree import Tree
 
+__version__: str
+
 __all__ = [
     "Adapter",
     "CheckpointError",

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.metadata
 import os
 import statistics
 import time
@@ -14,7 +13,7 @@ import jax
 import numpy as np
 import pydantic
 
-from tts_jax import hardware
+from tts_jax import __version__, hardware
 from tts_jax.planning.plan import Cost, Work
 from tts_jax.runtime.programs import cache_folder
 from tts_jax.runtime.worker import Setup, Worker
@@ -116,7 +115,7 @@ class CostTable:
 
 
 def _software() -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in ("tts-jax", "jax", "jaxlib")}
+    return {"tts-jax": __version__, "jax": jax.__version__}
 
 
 def _digest(subject: object) -> str:
