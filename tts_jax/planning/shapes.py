@@ -14,9 +14,10 @@ _CLEAR_LEAD = 1.15
 # The forecast is rough, so a shape is not left for one that promises less than this.
 _LEAD = 1.05
 
-# The share of plain decoding's time that goes to probing.
+# The share of plain decoding's time that goes to probing. Each probe in vain doubles the rest before
+# the next, until it is long.
 _PROBING = 0.02
-_FEWEST_PLAIN_ROUNDS = 8
+_SHORTEST_REST, _LONG_REST = 8, 160
 
 # A drafter's pass pays if it brings the tokens that its time would bring elsewhere. A pass also
 # opens the way to further ones, so it need promise only this share of them. Measured on SmolLM2.
@@ -36,7 +37,7 @@ class Shapes:
         self._tried = {self.shape}
         self._regrets: dict[Shape, float] = collections.defaultdict(float)
         self._started = False
-        self._plain_rounds = 0
+        self._plain_rounds = self._probes = 0
 
     def cost(self, adapted: bool, shape: Shape | None = None) -> Cost:
         return self._costs.round(Work(shape or self.shape, self._menu.chunk, adapted))
@@ -59,11 +60,15 @@ class Shapes:
 
     def drafts_next(self, forecast: Forecast, adapted: bool) -> bool:
         """Whether the next chunk is drafted: because that pays, or to find out if it has begun to."""
-        if not self.beats_plain(forecast, adapted):
+        if self.beats_plain(forecast, adapted):
+            self._probes = 0
+        else:
             waste = forecast.seconds_per_round(self.shape, self.cost(adapted)) / self._plain - 1
-            if self._plain_rounds < max(_FEWEST_PLAIN_ROUNDS, self._menu.chunk * waste / _PROBING):
+            rest = max(self._menu.chunk * waste / _PROBING, _SHORTEST_REST)
+            if self._plain_rounds < max(rest, min(rest * 2**self._probes, _LONG_REST)):
                 self._plain_rounds += self._menu.chunk
                 return False
+            self._probes = min(self._probes + 1, 8)
         self._plain_rounds = 0
         return True
 
