@@ -2,7 +2,8 @@ from . import verify
 from .adapt.learner import Adapter, Learner, clipped_adam
 from .adapt.parameters import FullWeights, LoRA
 from .api import Engine, load
-from .checkpoints.checkpoint import load_model
+from .checkpoints.checkpoint import load_drafter, load_model
+from .checkpoints.export import export
 from .drafters.base import Weights
 from .drafters.model import ModelDrafter
 from .drafters.ngram import NgramDrafter
@@ -45,7 +46,9 @@ __all__ = [
     "Weights",
     "clipped_adam",
     "decoder",
+    "export",
     "load",
+    "load_drafter",
     "load_model",
     "rollout",
     "verify",

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from tts_jax import hardware
 from tts_jax.adapt.parameters import FullWeights
 from tts_jax.checkpoints.checkpoint import Checkpoint
-from tts_jax.drafters.base import Weights
+from tts_jax.drafters.base import Drafter, Weights
+from tts_jax.drafters.pairing import drafter_for
 from tts_jax.errors import InputError, naming, validated
 from tts_jax.options import DEFAULT_MODEL, EngineOptions, GenerationOptions, SamplingOptions
 from tts_jax.progress import Progress, silent
@@ -63,14 +64,14 @@ class Engine:
         self._last_run: Run | None = None
 
         self._target = self._open(options.model)
+        target = self._target.language_model
         self.tokenizer = _tokenizer_of(self._target)
         name = options.drafter
         if name == "auto":
             name = defaults.PARTNERS.get(self._target.name.lower(), "ngram")
         self._drafter = None if name in WEIGHTLESS_DRAFTERS else self._open(name)
         self.drafter_name = self._drafter.name if self._drafter else name
-        if self._drafter:
-            self.tokenizer.require_same_tokens(_tokenizer_of(self._drafter))
+        drafter = self._pair(self._drafter) if self._drafter else WEIGHTLESS_DRAFTERS[name]
 
         self.dtype = options.dtype or defaults.dtype_for(self._target.stored_dtype)
         device = defaults.for_device(self.dtype)
@@ -82,8 +83,8 @@ class Engine:
         self.decoder, self._menu = assemble(
             options,
             self._device,
-            self._target.model,
-            self._drafter.model if self._drafter else name,
+            target,
+            drafter,
             self._saved.manifest.trains if self._saved else None,
         )
         self._int8_drafter = self._wants_int8_drafter()
@@ -163,6 +164,15 @@ class Engine:
         if name not in self._opened:
             self._opened[name] = Checkpoint(name)
         return self._opened[name]
+
+    def _pair(self, checkpoint: Checkpoint) -> Drafter:
+        with naming(f"{checkpoint.name} cannot draft for {self._target.name}"):
+            window, taps = self.options.drafter_window, self.options.drafter_taps
+            drafter = drafter_for(self._target.language_model, checkpoint.model, window=window, taps=taps)
+        # A drafter that reads features is usually published without a tokenizer.
+        if checkpoint.source.has("tokenizer.json") or not drafter.taps:
+            self.tokenizer.require_same_tokens(_tokenizer_of(checkpoint))
+        return drafter
 
     def _open_adapter(self) -> "SavedAdapter | None":
         if not (self.options.adapter and self._drafter):

@@ -32,6 +32,8 @@ class EngineOptions(Options, frozen=True):
     model: _Name = DEFAULT_MODEL
     drafter: _Name = "auto"
     dtype: Literal["float32", "bfloat16"] | None = None
+    drafter_window: int | None = Field(default=None, ge=1)
+    drafter_taps: tuple[int, ...] | None = None
     int8_drafter: bool | None = None
     verify: Literal["spectr-gbv", "balanced", "coupled", "token", "spectr", "gbv"] = "spectr-gbv"
     drafts: int | None = Field(default=None, ge=1, le=32)
@@ -83,4 +85,38 @@ class GenerationOptions(SamplingOptions, frozen=True):
     def _raw_has_no_template(self) -> Self:
         if self.raw and (self.system is not None or self.thinking is not None):
             raise ValueError("raw skips the chat template, so it cannot go with system or thinking")
+        return self
+
+
+class DistillOptions(Options, frozen=True):
+    """What `distill` trains, on what, and for how long."""
+
+    model: _Name = DEFAULT_MODEL
+    kind: Literal["dflash", "eagle3", "pard", "model"]
+    output: Path
+    prompts: Path | None = None
+    prompt_field: str | None = None
+    texts: Path | None = None
+    base: _Name | None = None
+    minutes: float = Field(default=30, gt=0)
+    resume: bool = False
+    steps: int | None = Field(default=None, ge=1)
+    answers: int | None = Field(default=None, ge=2)
+    length: int = Field(default=256, ge=8, le=32_768)
+    draft_length: int = Field(default=7, ge=1, le=64)
+    layers: int | None = Field(default=None, ge=1, le=256)
+    draft_vocabulary: int = Field(default=32_000, ge=2)
+    roots: int = Field(default=32, ge=1, le=1024)
+    batch_size: int = Field(default=1, ge=1, le=1024)
+    learning_rate: float | None = Field(default=None, gt=0)
+    temperature: float | None = Field(default=None, ge=0, le=1e6)
+    dtype: Literal["float32", "bfloat16"] | None = None
+    seed: int = Field(default=0, ge=0, lt=2**32)
+
+    @pydantic.model_validator(mode="after")
+    def _go_together(self) -> Self:
+        if self.prompts and self.texts:
+            raise ValueError("give prompts or texts, not both")
+        if self.base and self.kind not in ("pard", "model"):
+            raise ValueError(f"base is for the kinds pard and model, not {self.kind}")
         return self

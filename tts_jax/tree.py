@@ -42,6 +42,7 @@ class Tree:
         routes: For drafts that were sampled independently, the nodes along each one from the root,
             and 0 after its end. None for tokens that were chosen in any other way.
         depth: The most tokens on any path below the root.
+        width: The most nodes at any one depth.
     """
 
     tokens: Int[Array, "*B N"]
@@ -49,6 +50,7 @@ class Tree:
     valid: Bool[Array, "*B N"]
     routes: Int[Array, "*B K L+1"] | None
     depth: int = struct.field(pytree_node=False)
+    width: int = struct.field(pytree_node=False, default=1)
 
     @classmethod
     def from_drafts(
@@ -71,7 +73,7 @@ class Tree:
 
         For independent drafts, `lanes` says in which cell each of their tokens is, or is `NO_LANE`.
         """
-        depth = len(grid.tokens)
+        depth, width = len(grid.tokens), min(grid.tokens.shape[1], size)
         numbers = grid.kept.cumsum().reshape(grid.kept.shape)
         parents = jnp.take_along_axis(jnp.pad(numbers, ((1, 0), (0, 0)))[:-1], grid.parents, axis=1)
         routes = None
@@ -86,6 +88,7 @@ class Tree:
             valid=valid,
             routes=routes,
             depth=depth,
+            width=width,
         )
 
     @property
@@ -110,6 +113,12 @@ class Tree:
 
     def depths(self) -> Int[Array, "*B N"]:
         return self.ancestry().sum(-1) - 1
+
+    def level(self, depth: Int[Array, ""], absent: int) -> Int[Array, "*B width"]:
+        """The valid nodes at one depth, padded with `absent`."""
+        here = self.valid & (self.depths() == depth)
+        order = jnp.argsort(~here, axis=-1)[..., : self.width]
+        return jnp.where(jnp.take_along_axis(here, order, axis=-1), order, absent)
 
     def children(self) -> Bool[Array, "*B N N"]:
         """Whether node j is a valid child of node i, at [i, j]."""

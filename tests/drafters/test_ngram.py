@@ -12,7 +12,7 @@ from tts_jax.transcript import Transcript
 @jax.jit
 def propose(tokens, length):
     transcript = Transcript(tokens[None], length[None], length[None])
-    order = Order(Shape(drafts=2, length=3, nodes=6), 0, jnp.ones(1, bool), None, None)
+    order = Order(Shape(drafts=2, length=3, nodes=6), 4, 0, jnp.ones(1, bool), None, None)
     tree = NgramDrafter(longest_suffix=4).propose(None, None, transcript, order)[1].tree
     return tree.tokens[0], tree.valid[0]
 

@@ -12,7 +12,7 @@ import transformers
 import tts_jax
 from tests.support import reference, tiny
 from tts_jax.models.block import Block
-from tts_jax.models.language_model import quantise
+from tts_jax.models.network import quantise
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"

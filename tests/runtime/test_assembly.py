@@ -16,7 +16,7 @@ DEVICE = DeviceDefaults(shapes=(Shape(1, 3, 3, 0.2), Shape(4, 15, 15, 0.2)))
 
 def assembled(**options):
     model = reference.in_memory(tiny.model())[0]
-    return assemble(EngineOptions(**options), DEVICE, model, model, saved=None)
+    return assemble(EngineOptions(**options), DEVICE, model, tts_jax.ModelDrafter(model), saved=None)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,11 @@ def model(family="llama", *, seed=0, noise=0.0, **overrides):
         "eos_token_id": END,
     }
     config = transformers.AutoConfig.for_model(family, **{**sizes, **overrides})
-    built = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    return randomise(transformers.AutoModelForCausalLM.from_config(config), seed, noise)
+
+
+def randomise(built, seed, noise=0.0):
+    built.eval().requires_grad_(False)
     own, disturbance = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
     for name, weight in built.named_parameters():
         values = torch.randn(weight.shape, generator=own)

@@ -13,7 +13,7 @@ from tts_jax.adapt.losses import Loss, Summary, kl, overlap
 from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
 from tts_jax.drafters.base import Proposal, Weights
 from tts_jax.errors import InputError
-from tts_jax.models.language_model import Tensors
+from tts_jax.models.network import Tensors
 from tts_jax.rows import where_rows
 
 Replay = Callable[[Weights, Any], Float[Array, "B S N V"]]

@@ -10,8 +10,8 @@ from typing import ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 
-from tts_jax.models.language_model import Tensors
-from tts_jax.models.matmul import LowRank
+from tts_jax.models.matmul import LowRank, contract
+from tts_jax.models.network import INTEGER_TENSORS, Tensors
 
 
 class Parameterisation(Protocol):
@@ -25,6 +25,9 @@ class Parameterisation(Protocol):
 
     def attach(self, served: Tensors, tensors: Tensors) -> Tensors:
         """The drafter's tensors with served parameters in effect, at no cost."""
+
+    def merge(self, parameters: Tensors, tensors: Tensors) -> Tensors:
+        """The tensors that one adapter changes, in float32, with its changes in them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +64,14 @@ class LoRA:
         }
         return {**tensors, **adapted}
 
+    def merge(self, parameters: Tensors, tensors: Tensors) -> Tensors:
+        served = self.serve(parameters, tensors)
+        return {
+            f"{layer}.weight": tensors[f"{layer}.weight"].astype(jnp.float32)
+            + contract("or,ri->oi", served[f"{layer}.lora_B.weight"], served[f"{layer}.lora_A.weight"])
+            for layer in self._layers(tensors)
+        }
+
     def _layers(self, tensors: Tensors) -> list[str]:
         endings = tuple(f".{projection}.weight" for projection in self.projections)
         return sorted(name.removesuffix(".weight") for name in tensors if name.endswith(endings))
@@ -68,15 +79,24 @@ class LoRA:
 
 @dataclasses.dataclass(frozen=True)
 class FullWeights:
-    """Trains every tensor of the drafter. All rows share one copy."""
+    """Trains every tensor whose name starts with nothing in `frozen`. All rows share one copy.
+
+    By default, a drafter that reads features keeps the layers that take them in, and its embedding.
+    """
 
     learning_rate: ClassVar[float] = 1e-5
 
+    frozen: tuple[str, ...] = ("fc", "hidden_norm", "input_norm", "target_proj", "embed_tokens")
+
     def fresh(self, tensors: Tensors) -> Tensors:
-        return {name: tensor.astype(jnp.float32) for name, tensor in tensors.items()}
+        frozen = (*self.frozen, *INTEGER_TENSORS)
+        return {name: x.astype(jnp.float32) for name, x in tensors.items() if not name.startswith(frozen)}
 
     def serve(self, parameters: Tensors, tensors: Tensors) -> Tensors:
         return {name: x.astype(tensors[name].dtype) for name, x in parameters.items()}
 
     def attach(self, served: Tensors, tensors: Tensors) -> Tensors:
-        return {name: x.squeeze(0) for name, x in served.items()}
+        return {**tensors, **{name: x.squeeze(0) for name, x in served.items()}}
+
+    def merge(self, parameters: Tensors, tensors: Tensors) -> Tensors:
+        return parameters

@@ -11,7 +11,7 @@ import pydantic
 from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.errors import CheckpointError, naming, validated
-from tts_jax.models.language_model import Tensors
+from tts_jax.models.network import Tensors
 
 FORMAT_VERSION = 1
 
@@ -50,10 +50,10 @@ class SavedAdapter:
     manifest: Manifest
 
     @classmethod
-    def open(cls, folder: Path, target: Checkpoint, drafter: Checkpoint) -> Self:
+    def open(cls, folder: Path, target: Checkpoint | None, drafter: Checkpoint) -> Self:
         with naming(f"the adapter {folder}"):
             manifest = _read_manifest(folder)
-            if manifest.target_shape != _shape_of(target):
+            if target and manifest.target_shape != _shape_of(target):
                 raise CheckpointError(
                     f"it was made for {manifest.target} ({manifest.target_shape}), "
                     f"not for {target.name} ({_shape_of(target)})"

@@ -8,8 +8,12 @@ from jax.typing import DTypeLike
 
 from tts_jax.checkpoints.source import Source
 from tts_jax.checkpoints.tensors import TensorFiles
+from tts_jax.drafters.neural import NeuralDrafter
+from tts_jax.drafters.pairing import drafter_for
 from tts_jax.errors import CheckpointError, naming, validated
-from tts_jax.models.language_model import LanguageModel, Tensors, quantise
+from tts_jax.models.language_model import LanguageModel
+from tts_jax.models.network import Tensors, quantise
+from tts_jax.models.recognition import recognise
 from tts_jax.options import SamplingOptions
 from tts_jax.progress import Progress, silent
 
@@ -25,8 +29,16 @@ class Checkpoint:
         self._generation = source.read_json("generation_config.json") if has_defaults else {}
         self._tensors: dict[tuple[jnp.dtype, bool], Tensors] = {}
         with naming(self.name):
-            self.model = LanguageModel.from_config(self._config)
+            self.model = recognise(self._config)
             self.sampling = _sampling_defaults(self._generation)
+
+    @property
+    def language_model(self) -> LanguageModel:
+        if not isinstance(self.model, LanguageModel):
+            raise CheckpointError(
+                f"{self.name} is a drafter; give it as the drafter, with its target as the model"
+            )
+        return self.model
 
     @property
     def stored_dtype(self) -> str | None:
@@ -56,7 +68,17 @@ class Checkpoint:
 def load_model(name: str, dtype: DTypeLike = jnp.bfloat16) -> tuple[LanguageModel, Tensors]:
     """A model and its tensors for the pure functions, from a Hub id or a folder."""
     checkpoint = Checkpoint(str(name))
-    return checkpoint.model, checkpoint.tensors(dtype)
+    return checkpoint.language_model, checkpoint.tensors(dtype)
+
+
+def load_drafter(
+    name: str, target: LanguageModel, dtype: DTypeLike = jnp.bfloat16, *, window: int | None = None
+) -> tuple[NeuralDrafter, Tensors]:
+    """A drafter of any kind and its tensors, for the pure functions."""
+    checkpoint = Checkpoint(str(name))
+    with naming(checkpoint.name):
+        drafter = drafter_for(target, checkpoint.model, window=window)
+    return drafter, checkpoint.tensors(dtype)
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> SamplingOptions:

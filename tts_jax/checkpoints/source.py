@@ -12,15 +12,14 @@ from huggingface_hub.utils import disable_progress_bars
 
 from tts_jax.errors import CheckpointError
 
-_SMALL_FILES = (
-    "config.json",
+TEXT_FILES = (
     "generation_config.json",
-    "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+_SMALL_FILES = ("config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json", *TEXT_FILES)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,10 +4,11 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tts_jax.errors import InputError
-from tts_jax.models.language_model import Tensors
+from tts_jax.models.network import Tensors
 from tts_jax.sampling import Distribution
 from tts_jax.transcript import Transcript
 from tts_jax.tree import Tree
@@ -87,6 +88,12 @@ Draw = Callable[[Float[Array, "B K V"], Int[Array, "B K L"], Int[Array, ""]], Dr
 """Takes the logits after each path, the paths, and their length."""
 
 
+def over(vocabulary: int, logits: Float[Array, "... W"]) -> Float[Array, "... V"]:
+    """A drafter's logits over the target's vocabulary, which may be larger or smaller than its own."""
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, max(vocabulary - logits.shape[-1], 0))]
+    return jnp.pad(logits[..., :vocabulary], padding, constant_values=-jnp.inf)
+
+
 class Order(NamedTuple):
     """What the engine asks of a drafter: a tree of this shape for each `live` row.
 
@@ -97,6 +104,7 @@ class Order(NamedTuple):
     """
 
     shape: Shape
+    vocabulary: int
     min_gain: Float[ArrayLike, ""]
     live: Bool[Array, " B"]
     sampled: Bool[Array, " B"] | None
@@ -131,6 +139,15 @@ class Drafter(abc.ABC):
     def taps(self) -> tuple[int, ...]:
         """After how many of the target's layers the features of an `Observation` are taken."""
         return ()
+
+    @property
+    def longest_draft(self) -> int | None:
+        return None
+
+    @property
+    def free_length(self) -> int:
+        """How long a draft can be for little more than the cost of one token."""
+        return 1
 
     def empty(self, weights: Weights, batch: int, capacity: int) -> Any:
         return None

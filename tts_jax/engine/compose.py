@@ -50,6 +50,8 @@ def decoder(
     composed = Decoder(target, drafter or NoDrafter(), chosen, learner, shape, stride)
     if isinstance(chosen, GreedyBlock) and (fault := _fault_for_gbv(composed)):
         raise InputError(f"gbv would not be exact: {fault}. spectr-gbv has no such limit")
+    if drafter and draft_length > (drafter.longest_draft or draft_length):
+        raise InputError(f"this drafter drafts at most {drafter.longest_draft} tokens, not {draft_length}")
     return composed
 
 
@@ -59,7 +61,7 @@ def _fault_for_gbv(composed: Decoder) -> str | None:
     if isinstance(composed.drafter, NoDrafter):
         return None
     if not isinstance(composed.drafter, ModelDrafter):
-        return "it needs a drafter that samples token by token, so name a model as the drafter"
+        return "it needs a drafter that samples token by token from the text alone, such as a small model"
     if composed.adapts:
         return "it corrects a round in later ones, so the drafter must stay frozen"
     if shape.drafts > 1:

@@ -110,6 +110,7 @@ class Decoder:
         keys = _round_keys(state)[:, 0] if independent else None
         order = Order(
             shape=self.shape,
+            vocabulary=self.target.config.vocab_size,
             min_gain=self.shape.min_gain if min_gain is None else min_gain,
             live=state.live,
             sampled=~state.sampling.is_greedy if independent else None,

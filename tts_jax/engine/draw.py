@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from tts_jax.drafters.base import Drawn, Samples
+from tts_jax.drafters.base import Drawn, Samples, over
 from tts_jax.engine.state import State
 from tts_jax.sampling import Distribution, largest, probabilities, sample
 from tts_jax.verify import coupled
@@ -29,13 +29,12 @@ def draw(
     Whatever `logits` hold, and however wide they are, each token comes from a proper distribution
     over the target's vocabulary. So a broken drafter can cost speed, but not correctness.
     """
-    logits = logits[..., :vocabulary]
-    logits = jnp.where(jnp.isnan(logits), 0, jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT))
-    logits = jnp.pad(logits, ((0, 0), (0, 0), (0, vocabulary - logits.shape[-1])), constant_values=-jnp.inf)
+    logits = over(vocabulary, logits)
+    tame = jnp.where(jnp.isnan(logits), 0, jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT))
 
     sampling = state.sampling
     temperature = jnp.where(sampling.is_greedy, 1, sampling.temperature)
-    proposed = probabilities(logits, sampling._replace(temperature=temperature), state.transcript, paths)
+    proposed = probabilities(tame, sampling._replace(temperature=temperature), state.transcript, paths)
 
     scores = jnp.log(proposed.probs)
     if keys is None:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from tts_jax.models.block import Block
@@ -14,32 +15,40 @@ from tts_jax.models.rope import Rotation
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, input_size: int | None = None) -> None:
         self.head_dim = config.head_dim
-        size, bias = config.hidden_size, config.attention_bias
+        size, bias = input_size or config.hidden_size, config.attention_bias
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
         self.q_proj = Linear(size, query_size, bias=bias)
         self.k_proj = Linear(size, key_size, bias=bias)
         self.v_proj = Linear(size, key_size, bias=bias)
-        self.o_proj = Linear(query_size, size, bias=bias)
+        self.o_proj = Linear(query_size, config.hidden_size, bias=bias)
         normalises = config.family.normalises_heads
         self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if normalises else None
         self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if normalises else None
 
     def __call__(
-        self, inputs: Float[Array, "B N H"], cached: KeyValues, block: Block, rotate: Rotation
+        self,
+        inputs: Float[Array, "B N in"],
+        cached: KeyValues,
+        block: Block,
+        rotate: Rotation,
+        *earlier: tuple[KeyValues, Bool[Array, "B N M"]],
     ) -> tuple[Float[Array, "B N H"], KeyValues]:
-        batch, size, _ = inputs.shape
-        queries, keys, values = (
-            projection(inputs).reshape(batch, size, -1, self.head_dim).swapaxes(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        if self.q_norm and self.k_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        fresh = KeyValues(rotate(keys).astype(cached.keys.dtype), values.astype(cached.values.dtype))
-        mixed = attend(rotate(queries), (cached, block.sees_cache), (fresh, block.sees_block))
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(batch, size, -1)), _after(mixed, fresh)
+        """Attends to the cache, the block, and any `earlier` entries that are kept apart from both."""
+        queries = rotate(self._heads(self.q_proj(inputs), self.q_norm))
+        fresh = self.entries(inputs, rotate, cached.keys.dtype)
+        mixed = attend(queries, (cached, block.sees_cache), (fresh, block.sees_block), *earlier)
+        return self.o_proj(mixed.swapaxes(1, 2).reshape(*inputs.shape[:2], -1)), _after(mixed, fresh)
+
+    def entries(self, inputs: Float[Array, "B N in"], rotate: Rotation, dtype: DTypeLike) -> KeyValues:
+        keys, values = self._heads(self.k_proj(inputs), self.k_norm), self._heads(self.v_proj(inputs), None)
+        return KeyValues(rotate(keys).astype(dtype), values.astype(dtype))
+
+    def _heads(self, projected: Float[Array, "B N heads*D"], norm: RMSNorm | None) -> Array:
+        heads = projected.reshape(*projected.shape[:2], -1, self.head_dim).swapaxes(1, 2)
+        return norm(heads) if norm else heads
 
 
 def _after(mixed: Float[Array, "B heads N D"], fresh: KeyValues) -> KeyValues:

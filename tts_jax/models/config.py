@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import pydantic
+from jaxtyping import Array, Int
 from pydantic import PositiveFloat, PositiveInt
 
 from tts_jax.errors import CheckpointError, validated
-from tts_jax.models.rope import Rope
+from tts_jax.models.rope import Rope, Rotation
 
 
 class Family(NamedTuple):
@@ -77,6 +78,9 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
     @property
     def context_length(self) -> int:
         return max(self.max_position_embeddings, self.rope_parameters.extended_context)
+
+    def rotation(self, positions: Int[Array, "B N"]) -> Rotation:
+        return self.rope_parameters.at(positions, self.head_dim)
 
     def is_redundant(self, tensor: str) -> bool:
         """Whether `tensor` is one that checkpoints may store although the config determines it."""

@@ -47,3 +47,11 @@ class MLP(nnx.Module):
 
     def __call__(self, inputs: Float[Array, "B N H"]) -> Float[Array, "B N H"]:
         return self.down_proj(jax.nn.silu(self.gate_proj(inputs)) * self.up_proj(inputs))
+
+
+def in_target_vocabulary(logits: Float[Array, "... W"], offsets: nnx.Param | None, size: int) -> Array:
+    """Column i of a reduced vocabulary is token i + offsets[i]. The other tokens are ruled out."""
+    if offsets is None:
+        return logits
+    tokens = jnp.arange(logits.shape[-1]) + offsets[...]
+    return jnp.full((*logits.shape[:-1], size), -jnp.inf).at[..., tokens].set(logits, mode="drop")

@@ -13,6 +13,7 @@ from tts_jax.models.cache import Cache, Entries, KeyValues
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.layers import MLP, Embedding, Linear, RMSNorm
 from tts_jax.models.rope import Rotation
+from tts_jax.models.window import WHOLE, Window
 
 
 class Reading(NamedTuple):
@@ -61,16 +62,27 @@ class Transformer(nnx.Module):
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else Linear(config.hidden_size, config.vocab_size)
 
-    def read(self, block: Block, cache: Cache, taps: tuple[int, ...] = ()) -> Reading:
-        """Runs every layer over `block`. Tap i is the residual stream after i layers."""
-        rotate = self.config.rope_parameters.at(block.positions, self.config.head_dim)
-        streams, entries = [self.model.embed_tokens.lookup(block.tokens)], []
+    def read(
+        self,
+        block: Block,
+        cache: Cache,
+        taps: tuple[int, ...] = (),
+        window: Window = WHOLE,
+        hints: Float[Array, "B N H"] | float = 0.0,
+    ) -> Reading:
+        """Runs every layer over `block`, with `hints` added to its embeddings.
+
+        Tap i is the residual stream after i layers. As in transformers, the last has the final norm.
+        """
+        rotate = self.config.rotation(block.positions)
+        streams, entries = [self.model.embed_tokens.lookup(block.tokens) + hints], []
         for layer, cached in zip(self.model.layers, cache.layers, strict=True):
-            stream, fresh = layer(streams[-1], cached, block, rotate)
+            stream, fresh = layer(streams[-1], *window.narrow(cached, block), rotate)
             streams.append(stream)
             entries.append(fresh)
+        streams[-1] = self.model.norm(streams[-1])
         features = jnp.concatenate([streams[0][..., :0], *(streams[tap] for tap in taps)], axis=-1)
-        return Reading(self.model.norm(streams[-1]), features, tuple(entries))
+        return Reading(streams[-1], features, tuple(entries))
 
     def logits(self, hidden: Float[Array, "B N H"]) -> Float[Array, "B N V"]:
         return (self.lm_head or self.model.embed_tokens)(hidden)

@@ -3,8 +3,7 @@
 from tts_jax.adapt.learner import Learner, clipped_adam
 from tts_jax.adapt.losses import LOSSES
 from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
-from tts_jax.drafters.base import Drafter, Shape
-from tts_jax.drafters.model import ModelDrafter
+from tts_jax.drafters.base import Drafter, Shape, TrainableDrafter
 from tts_jax.drafters.ngram import NgramDrafter
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.engine.compose import decoder
@@ -22,22 +21,23 @@ def assemble(
     options: EngineOptions,
     device: defaults.DeviceDefaults,
     target: LanguageModel,
-    drafter: LanguageModel | str,
+    drafter: Drafter,
     saved: Parameterisation | None,
 ) -> tuple[Decoder, Menu]:
-    """`drafter` is a model or a weightless drafter's name; `saved` is the kind of a loaded adapter."""
-    adapt = options.adapt
-    if isinstance(drafter, str) and (adapt == "on" or options.adapter):
-        raise InputError(f"the drafter {drafter!r} has no weights to adapt; name a model as the drafter")
-    if adapt == "auto" and (isinstance(drafter, str) or options.verify == "gbv"):
+    """`saved` is the kind of a loaded adapter."""
+    adapt, weightless = options.adapt, not isinstance(drafter, TrainableDrafter)
+    if weightless and (adapt == "on" or options.adapter):
+        name = "none" if isinstance(drafter, NoDrafter) else "ngram"
+        raise InputError(f"the drafter {name!r} has no weights to adapt; name a model as the drafter")
+    if adapt == "auto" and (weightless or options.verify == "gbv"):
         adapt = "off"
 
     # A given value is obeyed in every round, and gbv could not finish a correction in a plain one.
     free = not (options.drafts or options.draft_length or adapt == "on" or options.verify == "gbv")
     stride = options.stride or defaults.STRIDE
     menu = Menu(
-        shapes=_shapes(options, device),
-        plain=free and drafter != "none",
+        shapes=_shapes(options, device, drafter),
+        plain=free and not isinstance(drafter, NoDrafter),
         adapt=adapt,
         stride=stride,
         spaces_updates=options.stride is None,
@@ -48,7 +48,7 @@ def assemble(
     shape = menu.shapes[0]
     return decoder(
         target,
-        WEIGHTLESS_DRAFTERS[drafter] if isinstance(drafter, str) else ModelDrafter(drafter),
+        drafter,
         rule=options.verify,
         learner=_learner(options, adapt != "off", device, saved),
         drafts=shape.drafts,
@@ -59,14 +59,20 @@ def assemble(
     ), menu
 
 
-def _shapes(options: EngineOptions, device: defaults.DeviceDefaults) -> tuple[Shape, ...]:
+def _shapes(options: EngineOptions, device: defaults.DeviceDefaults, drafter: Drafter) -> tuple[Shape, ...]:
     """The device's shapes as the options allow them, with its guess first."""
     guess = max((shape for shape in device.shapes if shape.nodes <= device.nodes), key=lambda s: s.nodes)
     if options.verify == "gbv":
         length = options.draft_length or min(guess.length, defaults.GBV_LENGTH)
         return (Shape(options.drafts or 1, length, length),)
-    others = () if options.drafter == "none" else device.shapes
-    return tuple(dict.fromkeys(_obeying(options, shape) for shape in (guess, *others)))
+    others = () if isinstance(drafter, NoDrafter) else device.shapes
+    return tuple(dict.fromkeys(_obeying(options, _suiting(drafter, shape)) for shape in (guess, *others)))
+
+
+def _suiting(drafter: Drafter, shape: Shape) -> Shape:
+    length = max(shape.length, min(drafter.free_length, shape.nodes))
+    length = min(length, drafter.longest_draft or length)
+    return shape._replace(length=length, nodes=min(shape.nodes, shape.drafts * length))
 
 
 def _obeying(options: EngineOptions, shape: Shape) -> Shape:

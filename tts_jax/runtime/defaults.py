@@ -7,9 +7,13 @@ from tts_jax.drafters.base import Shape
 
 PARTNERS = {
     "huggingfacetb/smollm2-1.7b-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "qwen/qwen3-8b": "Qwen/Qwen3-0.6B",
-    "qwen/qwen3-14b": "Qwen/Qwen3-0.6B",
-    "qwen/qwen3-32b": "Qwen/Qwen3-0.6B",
+    "meta-llama/llama-3.1-8b-instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    **{f"qwen/qwen3-{size}b": f"z-lab/Qwen3-{size}B-DFlash-b16" for size in (4, 8)},
+    **{f"qwen/qwen3-{size}b": f"RedHatAI/Qwen3-{size}B-speculator.eagle3" for size in (14, 32)},
+    **{
+        f"qwen/qwen3.5-{size.lower()}": f"z-lab/Qwen3.5-{size}-DFlash"
+        for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B")
+    },
 }
 """Drafters for `auto`, by the target's Hub id in lower case."""
 

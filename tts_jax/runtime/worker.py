@@ -17,7 +17,7 @@ from tts_jax.drafters.base import Weights
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.engine.decoder import Decoder
 from tts_jax.engine.state import Rounds, State, Status
-from tts_jax.models.language_model import Tensors
+from tts_jax.models.network import Tensors
 from tts_jax.planning.plan import Menu, Work
 from tts_jax.runtime.defaults import DeviceDefaults
 from tts_jax.runtime.programs import Programs, bytes_of
@@ -76,16 +76,20 @@ class Worker:
             self._state = self._call("prefill", _extend, adapted, *piece)
 
     def rounds(self, work: Work, ended: Bool[np.ndarray, " B"], min_gain: float) -> Rounds:
-        if work.shape is None:
-            self._unread += work.rounds
-        else:
+        decoder, resting = self._decoder_for(work), None
+        if work.shape:
             self._catch_up(work.adapted)
+        elif not decoder.drafter.taps:
+            # Its state stays out of the program, which is then the one of plain decoding.
+            resting, self._state = self._state.drafter, self._state._replace(drafter=None)
+            self._unread += work.rounds * (resting is not None)
+
         arguments = (self._weights, self._state, self._served(work.adapted), ended, np.float32(min_gain))
         if work not in self._ready:
-            decoder = self._decoder_for(work)
             purpose = f"{_describe(decoder)} for up to {self.capacity} tokens"
             self._ready[work] = self._programs.get(purpose, _rounds, *arguments, decoder=decoder)
-        self._state, rounds = self._ready[work](*arguments)
+        state, rounds = self._ready[work](*arguments)
+        self._state = state if resting is None else state._replace(drafter=resting)
         if rounds.examples is not None:
             self._examples.append(rounds.examples)
         return rounds._replace(examples=None)
@@ -106,13 +110,13 @@ class Worker:
     def _decoder_for(self, work: Work) -> Decoder:
         decoder = self._decoder if work.adapted else self._frozen
         if work.shape is None:
-            return dataclasses.replace(decoder, drafter=NoDrafter(), stride=work.rounds)
+            resting = NoDrafter(decoder.drafter if decoder.drafter.taps else None)
+            return dataclasses.replace(decoder, drafter=resting, stride=work.rounds)
         return dataclasses.replace(decoder, shape=work.shape, stride=work.rounds)
 
     def _catch_up(self, adapted: bool) -> None:
-        if self._state.drafter is not None:
-            for _ in range(0, self._unread, self._width):
-                self._state = self._call("the drafter's prefill", _catch_up, adapted, width=self._width)
+        for _ in range(0, self._unread, self._width):
+            self._state = self._call("the drafter's prefill", _catch_up, adapted, width=self._width)
         self._unread = 0
 
     def _call(self, purpose: str, function: Any, adapted: bool, *more: Any, **static: Any) -> State:

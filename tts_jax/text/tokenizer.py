@@ -65,6 +65,14 @@ class Tokenizer:
             )
         return ids
 
+    def around_a_prompt(self) -> tuple[list[int], list[int]]:
+        """The ids before and after the text of a lone user turn."""
+        if not self.has_template:
+            return self._tokenizer.encode("\n"), []
+        opening, _, closing = self._render("\ue000", GenerationOptions()).partition("\ue000")
+        before, after = self._tokenizer([opening, closing], add_special_tokens=False)["input_ids"]
+        return before, after
+
     def require_same_tokens(self, other: "Tokenizer") -> None:
         """Raises if an id means one token here and another there. Added tokens may be renamed."""
         renamable = self.backend.get_added_tokens_decoder().keys() & other.backend.get_added_tokens_decoder()

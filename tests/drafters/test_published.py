@@ -1,0 +1,227 @@
+"""DFlash, EAGLE-3 and PARD against their authors' code."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import tts_jax
+from tests.drafters.test_model import spelled
+from tests.support import authors, reference, tiny
+from tts_jax.models.recognition import recognise
+from tts_jax.verify import Verdict
+
+PROMPTS = [list(range(10, 21)), [9, 8]]
+TARGET, TARGET_TENSORS = reference.in_memory(authors.TARGET)
+RARE = {"dflash-speculators-shifted", "dspark-deepspec", "eagle3-speculators-llama"}
+
+
+def cases(*quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in authors.DRAFTERS]
+
+
+def in_part(key, tree, draft_probs, target_probs):
+    """Accepts any number of tokens, as a rule would seldom do for a random drafter."""
+    return Verdict(tree.routes[-1, jax.random.randint(key, (), 1, tree.depth + 1)], jnp.int32(77))
+
+
+def assert_same_logits(theirs, decoder, weights):
+    """Over three rounds, as drafted and as replayed, in a row that samples and a row that ranks."""
+    sampling = tts_jax.Sampling(np.array([1.0, 0]))
+    state = decoder.init(weights, jax.random.key(1), *reference.padded(PROMPTS), sampling, capacity=64)
+    rounds = []
+    for _ in range(3):
+        state, proposal = decoder.draft(weights, state)
+        rounds.append(jax.device_get((state.transcript, proposal)))
+        state, _, _ = decoder.verify(weights, state, proposal)
+    assert len(PROMPTS[0]) + 6 < state.transcript.lengths[0] < len(PROMPTS[0]) + 15
+
+    records = jax.tree.map(lambda *x: np.stack(x, 1), *(proposal.record for _, proposal in rounds))
+    adapted = decoder.learner.attach(weights, state.adapter.served) if decoder.learner else weights
+    replayed = jax.jit(decoder.drafter.replay)(adapted, state.drafter, records)
+    for index, (transcript, proposal) in enumerate(rounds):
+        for row, node in np.argwhere(proposal.tree.children().any(-1)):
+            text = transcript.tokens[row, : transcript.lengths[row]].tolist()
+            with torch.no_grad():
+                expected = theirs.logits(text, [int(x) for x in spelled(proposal.tree, row, node)]).numpy()
+            np.testing.assert_allclose(proposal.logits[row, node], expected, atol=1e-4)
+            np.testing.assert_allclose(replayed[row, index, node], expected, atol=1e-4)
+            if row == 0:
+                drawn_from = proposal.distribution.probs[row, node]
+                among = torch.tensor(np.where(drawn_from > 0, expected, -np.inf)).softmax(-1)
+                np.testing.assert_allclose(drawn_from, among, atol=1e-4)
+
+
+def decoder_for(theirs, folder, **options):
+    drafter, tensors = tts_jax.load_drafter(folder, TARGET, jnp.float32, window=theirs.window)
+    decoder = tts_jax.decoder(TARGET, drafter, **{"rule": in_part, "drafts": 2, "draft_length": 4, **options})
+    return decoder, tts_jax.Weights(TARGET_TENSORS, tensors)
+
+
+@pytest.mark.parametrize("name", cases(*authors.DRAFTERS.keys() - RARE))
+def test_draft_logits_are_those_of_the_authors(name, tmp_path):
+    theirs = authors.DRAFTERS[name]()
+    assert_same_logits(theirs, *decoder_for(theirs, theirs.save(tmp_path)))
+
+
+@pytest.fixture(scope="module")
+def deep_target(tmp_path_factory):
+    return tiny.save(authors.TARGET, tmp_path_factory.mktemp("deep"))
+
+
+@pytest.mark.parametrize("weights", ["lora", pytest.param("full", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", cases("dflash2", "eagle3-speculators", "pard2"))
+def test_it_learns_in_a_batch_and_exports_what_it_learned(name, weights, deep_target, tmp_path):
+    theirs = authors.DRAFTERS[name]()
+    (folder := tmp_path / "drafter").mkdir()
+    options = {
+        "adapt": "on",
+        "adapt_weights": weights,
+        "learning_rate": 3e-3,
+        "drafter_window": theirs.window,
+    }
+    engine = tts_jax.load(
+        deep_target, drafter=theirs.save(folder), drafts=2, draft_length=3, batch_size=2, stride=2, **options
+    )
+    results = engine.generate(["ab", "hello"], raw=True, temperature=0, max_tokens=30, ignore_eos=True)
+    for prompt, result in zip([b"ab", b"hello"], results, strict=True):
+        reference.assert_greedy(authors.TARGET, list(prompt), result.token_ids)
+    np.testing.assert_equal(jax.device_get(engine.weights.target), jax.device_get(TARGET_TENSORS))
+
+    engine.save_adapter(tmp_path / "adapter")
+    tts_jax.export(folder, tmp_path / "adapter", tmp_path / "merged")
+    merged = safetensors.numpy.load_file(tmp_path / "merged" / "model.safetensors")
+    changed = {key for key, x in theirs.tensors().items() if not np.array_equal(merged[key], x)}
+    assert any(key.endswith("q_proj.weight") for key in changed)
+    assert not any(key.startswith(("fc.", "embed_tokens", "d2t")) for key in changed)
+    assert any(key.endswith("k_proj.weight") for key in changed) == (weights == "full")
+
+    theirs.load(tmp_path / "merged")
+    served = engine.replace(adapt="off", adapter=tmp_path / "adapter", draft_length=4)
+    assert_same_logits(theirs, dataclasses.replace(served.decoder, rule=in_part), served.weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("dflash2", "spectr-gbv"),
+        ("eagle3-original", "balanced"),
+        pytest.param("pard", "coupled", marks=pytest.mark.full),
+    ],
+)
+def test_sampled_text_has_the_targets_law(name, rule, tmp_path):
+    theirs, settings = authors.DRAFTERS[name](), {"temperature": 3.0, "top_k": 100}
+    decoder, weights = decoder_for(theirs, theirs.save(tmp_path), rule=rule, draft_length=2, stride=1)
+    prompts = reference.padded([PROMPTS[1]] * 6000)
+    texts = tts_jax.rollout(
+        decoder, weights, jax.random.key(0), *prompts, tts_jax.Sampling(**settings), max_tokens=2
+    )
+    assert (texts.rounds == 1).mean() > 0.02
+
+    def next_probs(output):
+        return reference.processed(
+            reference.logits(authors.TARGET, PROMPTS[1] + output)[-1], [0], [], settings
+        )
+
+    law = reference.enumerated_law(next_probs, 256, 2)
+    assert min(reference.fit(texts.tokens[:, [i]], law.sum(1 - i)) for i in (0, 1)) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["dflash", "eagle3-original", "pard"])
+def test_a_window_bounds_the_products_of_attention_on_any_device(name, tmp_path):
+    theirs = authors.DRAFTERS[name]()
+    theirs.window = 9
+    decoder, weights = decoder_for(theirs, theirs.save(tmp_path), rule="token", learner=tts_jax.Learner())
+    state = jax.eval_shape(
+        lambda: decoder.init(weights, jax.random.key(0), [[1]], [1], tts_jax.Sampling(), capacity=30_011)
+    )
+    examples = jax.eval_shape(decoder.rounds, weights, state)[1].examples
+    for step, arguments in [(decoder.draft, ()), (decoder.update, (examples,))]:
+        program = jax.export.export(jax.jit(step), platforms=["tpu", "cuda"])(weights, state, *arguments)
+        products = [line for line in program.mlir_module().splitlines() if "dot_general" in line]
+        assert products
+        assert not [line for line in products if "30011" in line]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("dflash", {"hidden_size": 64}, "cannot draft for .*hidden_size 64, not 32"),
+        ("dflash", {"num_target_layers": 36}, "num_hidden_layers 36, not 6"),
+        ("dflash", {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 9]}}, "of a target with 6"),
+        ("dflash", {"dflash_config": {"attention_sink_bias": True}}, "attention_sink_bias"),
+        (
+            "dflash",
+            {"dflash_config": {"use_swa": True, "attention_value_scale": 0.6}},
+            "use_swa, attention_value",
+        ),
+        ("dflash", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("dflash", {"causal_head": True}, "causal_head"),
+        ("dspark", {"attention_mode": "mla"}, "'mla'"),
+        ("dflash", {"dflash_config": {"projector_type": "domino"}}, "'domino'"),
+        ("eagle3-specforge", {"vocab_size": 300}, "vocab_size 300, not 256"),
+        ("eagle3-specforge", {"architectures": ["PEagleDraftModel"]}, "P-EAGLE"),
+        ("eagle3-speculators", {"eagle_aux_hidden_state_layer_ids": [1, 2, 3, 4, 5]}, "5 taps"),
+        ("pard2", {"pard2_target_dim": 128}, "hidden_size 64, not 32"),
+    ],
+)
+def test_other_targets_and_variants_are_refused_by_name(name, changes, cause, deep_target, tmp_path):
+    tiny.edit_json(authors.DRAFTERS[name]().save(tmp_path) / "config.json", **changes)
+    with pytest.raises(tts_jax.CheckpointError, match=cause):
+        tts_jax.load(deep_target, drafter=tmp_path)
+
+
+def test_misuse_is_refused(deep_target, tmp_path):
+    folder = authors.DRAFTERS["dflash"]().save(tmp_path)
+    for options, cause in [
+        ({"draft_length": 5}, "at most 4 tokens"),
+        ({"verify": "gbv"}, "token by token"),
+        ({"drafter_taps": [1]}, "reads 2 features"),
+        ({"model": folder}, "is a drafter"),
+    ]:
+        with pytest.raises(tts_jax.Error, match=cause):
+            tts_jax.load(**{"model": deep_target, "drafter": folder, **options})
+
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["layers.0.self_attn.qkv_proj.weight"] = tensors.pop("layers.0.self_attn.q_proj.weight")
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(tts_jax.CheckpointError, match="qkv_proj"):
+        tts_jax.load(deep_target, drafter=folder)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_pickle_runs_no_code_and_needs_the_extra(deep_target, tmp_path, monkeypatch):
+    folder = authors.DRAFTERS["eagle3-original"]().save(tmp_path)
+    torch.save({"fc.weight": Trap(tmp_path / "sprung")}, folder / "pytorch_model.bin")
+    with pytest.raises(tts_jax.CheckpointError, match="more than tensors"):
+        tts_jax.load(deep_target, drafter=folder)
+    assert not (tmp_path / "sprung").exists()
+
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(tts_jax.CheckpointError, match=r"tts-jax\[torch\]"):
+        tts_jax.load(deep_target, drafter=folder)
+
+
+def test_the_published_sizes_come_out():
+    config = {
+        **authors.DRAFTERS["dflash"]().config,
+        "layer_types": None,
+        "num_target_layers": 36,
+        "head_dim": 128,
+    }
+    sizes = {"hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 5, "vocab_size": 151_936}
+    model = recognise({**config, **sizes, "num_attention_heads": 32, "num_key_value_heads": 8})
+    assert (model.parameter_count, model.own.taps) == (1_048_626_432, (2, 10, 18, 26, 34))

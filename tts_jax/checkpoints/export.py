@@ -1,0 +1,61 @@
+"""Writes a drafter in the layout in which its kind is published."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tts_jax.checkpoints.adapters import SavedAdapter
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.checkpoints.source import TEXT_FILES
+from tts_jax.errors import CheckpointError, InputError
+
+
+def export(drafter: str | Path, adapter: str | Path, output: str | Path) -> None:
+    """Merges an adapter into its drafter, and writes the result to a new folder.
+
+    Every tensor keeps the name and the dtype that it has in the drafter's own files.
+    """
+    output = Path(output).expanduser()
+    if os.path.lexists(output):
+        raise InputError(f"{output} exists already; remove it or choose another name")
+    checkpoint = Checkpoint(str(drafter))
+    saved, source = SavedAdapter.open(Path(adapter).expanduser(), None, checkpoint), checkpoint.source
+    stored = dict(checkpoint.files.as_stored())
+    own = {name: tensor for key, tensor in stored.items() if (name := checkpoint.model.own_name(key))}
+    merged = saved.manifest.trains.merge(saved.parameters(own), own)
+    for key, tensor in stored.items():
+        if (name := checkpoint.model.own_name(key)) and name in merged:
+            stored[key] = np.asarray(merged[name]).astype(tensor.dtype)
+
+    # Other engines run the code that a checkpoint's auto_map names. It is only copied here.
+    source.fetch(["*.py"])
+    beside = [
+        source.folder / name for name in (*TEXT_FILES, *checkpoint.model.extra_files) if source.has(name)
+    ]
+    write_checkpoint(output, source.read_json("config.json"), stored, [*beside, *source.folder.glob("*.py")])
+
+
+def write_checkpoint(
+    folder: Path, config: Mapping[str, Any], tensors: Mapping[str, np.ndarray], copies: Iterable[Path] = ()
+) -> None:
+    """The folder appears whole or not at all."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            (partial := Path(scratch) / "partial").mkdir()
+            (partial / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            safetensors.numpy.save_file(
+                dict(tensors), partial / "model.safetensors", metadata={"format": "pt"}
+            )
+            for path in copies:
+                shutil.copyfile(path, partial / path.name)
+            partial.rename(folder)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"cannot write {folder}: {error}") from error

@@ -1,0 +1,166 @@
+"""Drafters that guess every position of a draft in one pass: DFlash and PARD."""
+
+import abc
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tts_jax.drafters import neural
+from tts_jax.drafters.base import Observation, Order, Proposal, Weights, over
+from tts_jax.drafters.growth import Growth
+from tts_jax.drafters.neural import Memory, NeuralDrafter, Record
+from tts_jax.models.block import Block
+from tts_jax.models.cache import Cache
+from tts_jax.models.dflash import DFlashModel
+from tts_jax.models.pard import PardModel
+from tts_jax.models.window import Window
+from tts_jax.rows import gather_rows
+from tts_jax.transcript import Transcript
+from tts_jax.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class ParallelDrafter(NeuralDrafter):
+    """Its cache ends before the root, which it reads together with a run of masks."""
+
+    def propose(
+        self, weights: Weights, state: Memory, transcript: Transcript, order: Order
+    ) -> tuple[Memory, Proposal]:
+        module, root = self._bind(weights), transcript.last_token()[:, None]
+        roots = (root, transcript.lengths[:, None] - 1, state.feature[:, None])
+        hidden = self._guess(module, state.cache, *roots, order.shape.length, self._window(1))[:, 0]
+        logits = module.logits(hidden)
+
+        def after(previous: Int[Array, "B K"], depth: Array | int) -> Float[Array, "B K V"]:
+            rows = (x[:, depth, None].repeat(previous.shape[1], axis=1) for x in (logits, hidden))
+            return self._given_previous(module, *rows, previous=previous, drawing=True)
+
+        def look_up(_: None, growth: Growth) -> tuple[None, Array]:
+            return None, after(growth.lanes.tokens[:, :, growth.depth - 1], growth.depth)
+
+        _, growth = neural.grow_tree(after(root, 0)[:, 0], look_up, None, order)
+        proposal = neural.recorded(growth, state, transcript, order)
+        by_node = self._by_node(module, logits, hidden, proposal.tree)
+        return state, proposal._replace(logits=over(order.vocabulary, by_node))
+
+    def replay(self, weights: Weights, state: Memory, records: Record) -> Float[Array, "B S N V"]:
+        module, tree = self._bind(weights), records.tree
+        roots = (tree.tokens[..., 0], records.root_position, records.feature)
+        hidden = self._guess(module, state.cache, *roots, tree.depth, self._replay_window(records))
+        hidden, flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (hidden, tree))
+        return self._by_node(module, module.logits(hidden), hidden, flat).reshape(*tree.tokens.shape, -1)
+
+    @abc.abstractmethod
+    def _guess(
+        self,
+        module: Any,
+        cache: Cache,
+        roots: Int[Array, "B S"],
+        positions: Int[Array, "B S"],
+        features: Float[Array, "B S F"],
+        length: int,
+        window: Window,
+    ) -> Float[Array, "B S L H"]:
+        """The head's input for each of the `length` tokens after each root."""
+
+    def _given_previous(self, module: Any, *rows: Array, previous: Int[Array, "B N"], drawing: bool) -> Array:
+        """Logits, from those of a position and its hidden state, once the token before it is known."""
+        return rows[0]
+
+    def _by_node(
+        self, module: Any, logits: Float[Array, "B L V"], hidden: Float[Array, "B L H"], tree: Tree
+    ) -> Float[Array, "B N V"]:
+        depths = jnp.minimum(tree.depths(), tree.depth - 1)
+        rows = (gather_rows(x, depths) for x in (logits, hidden))
+        return self._given_previous(module, *rows, previous=tree.tokens, drawing=False)
+
+
+def _masked(
+    roots: Int[Array, "B S"], positions: Int[Array, "B S"], mask: int, size: int, cache: Cache
+) -> Block:
+    tokens = jnp.where(jnp.arange(size) == 0, roots[..., None], mask)
+    return neural.side_by_side(tokens, positions, jnp.tri(size, dtype=bool), cache)
+
+
+@dataclasses.dataclass(frozen=True)
+class DFlashDrafter(ParallelDrafter):
+    """It always reads its whole block, as it was trained to, however few tokens are drafted."""
+
+    model: DFlashModel
+
+    @property
+    def depth_decay(self) -> float:
+        return math.exp(-1 / 7)
+
+    @property
+    def longest_draft(self) -> int:
+        return self.model.own.block_size - (not self.model.own.sample_from_anchor)
+
+    @property
+    def free_length(self) -> int:
+        return self.longest_draft
+
+    def observe(self, weights: Weights, state: Memory, transcript: Transcript, seen: Observation) -> Memory:
+        entries = self._bind(weights).context(seen.features, state.cache)
+        return state._replace(cache=state.cache.append(entries, seen.counts))
+
+    def _guess(
+        self,
+        module: Any,
+        cache: Cache,
+        roots: Array,
+        positions: Array,
+        features: Array,
+        length: int,
+        window: Window,
+    ) -> Float[Array, "B S L H"]:
+        own = self.model.own
+        hidden = module.read(
+            _masked(roots, positions, own.mask_token_id, own.block_size, cache), cache, window
+        )
+        return hidden.reshape(*roots.shape, own.block_size, -1)[:, :, -self.longest_draft :][:, :, :length]
+
+    def _given_previous(self, module: Any, *rows: Array, previous: Int[Array, "B N"], drawing: bool) -> Array:
+        return module.given_previous(*rows, previous, drawing)
+
+
+@dataclasses.dataclass(frozen=True)
+class PardDrafter(ParallelDrafter):
+    model: PardModel
+
+    @property
+    def depth_decay(self) -> float:
+        return 0.7
+
+    @property
+    def free_length(self) -> int:
+        return 12
+
+    def observe(self, weights: Weights, state: Memory, transcript: Transcript, seen: Observation) -> Memory:
+        module, cache, width = self._bind(weights), state.cache, seen.features.shape[1]
+        counts = jnp.clip(transcript.lengths - 1 - cache.lengths, 0, width)
+        block = Block.from_text(transcript.window(cache.lengths, width), cache)
+        before = jnp.concatenate([state.feature[:, None], seen.features[:, :-1]], axis=1)
+        reading = module.read(block, cache, window=self._window(0), hints=self._hints(module, before))
+        return neural.with_feature(state, seen)._replace(cache=cache.append(reading.entries, counts))
+
+    def _guess(
+        self,
+        module: Any,
+        cache: Cache,
+        roots: Array,
+        positions: Array,
+        features: Array,
+        length: int,
+        window: Window,
+    ) -> Float[Array, "B S L H"]:
+        block = _masked(roots, positions, self.model.own.pard_token, length, cache)
+        hints = self._hints(module, features.repeat(length, axis=1))
+        return module.read(block, cache, window=window, hints=hints).hidden.reshape(*roots.shape, length, -1)
+
+    def _hints(self, module: Any, features: Float[Array, "B N F"]) -> Float[Array, "B N H"] | float:
+        return self.model.own.pard2_scale * module.target_proj(features) if self.taps else 0.0
