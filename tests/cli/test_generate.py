@@ -168,7 +168,10 @@ def test_every_option_is_in_the_manual_and_every_flag_is_an_option():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
 def test_shipped_run_files_are_valid(path):
-    assert "model" in run_file.read_run_file(path)
+    if path.name.startswith("distill"):
+        assert run_file.resolve_distill({"config": path, "kind": "dflash", "output": "new"}).minutes
+    else:
+        assert "model" in run_file.read_run_file(path)
 
 
 def test_a_terminal_is_not_sent_escape_codes():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from tts_jax.errors import InputError, naming, validated
-from tts_jax.options import EngineOptions, GenerationOptions, Options
+from tts_jax.options import DistillOptions, EngineOptions, GenerationOptions, Options
 from tts_jax.text.prompts import read_text
 
 
@@ -47,23 +47,34 @@ def resolve(flags: Mapping[str, Any]) -> RunOptions:
     return _grouped({**stored, **given})
 
 
+def resolve_distill(flags: Mapping[str, Any]) -> DistillOptions:
+    given = dict(flags)
+    stored = _read_toml(Path(given.pop("config")), _keys(DistillOptions)) if "config" in given else {}
+    if given.keys() & {"prompts", "texts"}:
+        stored = {key: value for key, value in stored.items() if key not in ("prompts", "texts")}
+    return validated(DistillOptions, {**stored, **given})
+
+
 def read_run_file(path: Path) -> dict[str, Any]:
-    """Keys are the names of options, with hyphens or underscores."""
-    text = read_text(path)
+    stored = _read_toml(path, KEYS)
     with naming(str(path)):
-        try:
-            stored = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"not valid TOML: {error}") from None
         _grouped(stored)
     return stored
 
 
-def _grouped(values: Mapping[str, Any]) -> RunOptions:
-    if unknown := sorted(values.keys() - KEYS):
-        guess = "".join(f"; did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], KEYS, 1))
-        raise InputError(f"unknown key {unknown[0]!r}{guess}")
+def _read_toml(path: Path, keys: set[str]) -> dict[str, Any]:
+    """Keys are the names of options, with hyphens or underscores."""
+    try:
+        stored = {key.replace("-", "_"): value for key, value in tomllib.loads(read_text(path)).items()}
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    if unknown := sorted(stored.keys() - keys):
+        guess = "".join(f"; did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], keys, 1))
+        raise InputError(f"{path}: unknown key {unknown[0]!r}{guess}")
+    return stored
 
+
+def _grouped(values: Mapping[str, Any]) -> RunOptions:
     def share_of(group: type[Options]) -> Any:
         return validated(group, {key: values[key] for key in values.keys() & _keys(group)})
 

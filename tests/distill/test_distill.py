@@ -1,0 +1,117 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import transformers
+from typer.testing import CliRunner
+
+import tts_jax
+from tests.support import authors, tiny
+from tts_jax.checkpoints.tensors import TensorFiles
+from tts_jax.cli.main import app
+from tts_jax.distill.workspace import Workspace
+
+SMALL = (
+    "length = 48\nanswers = 256\nroots = 8\ndraft-length = 2\ndraft-vocabulary = 200\nlearning-rate = 5e-3\n"
+)
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    """Its next token depends mostly on the last one, which a few steps can learn."""
+    built = tiny.model(num_hidden_layers=4)
+    built.model.embed_tokens.weight.mul_(10)
+    built.lm_head.weight.mul_(3)
+    return tiny.save(built, tmp_path_factory.mktemp("teacher"))
+
+
+@pytest.fixture
+def distill(teacher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "bc"}')
+
+    def invoke(*arguments, steps=1200):
+        Path("run.toml").write_text(f"{SMALL}steps = {steps}")
+        command = ["distill", "--model", teacher, "--config", "run.toml", "--output", "out", *arguments]
+        return CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
+
+    return invoke
+
+
+def held_out(done):
+    return [float(x) for x in re.findall(r"held-out acceptance length ([\d.]+)", done.stderr)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        ("eagle3", []),
+        pytest.param("dflash", ["--prompts", "prompts.jsonl"], marks=pytest.mark.full),
+        pytest.param("pard", ["--prompts", "prompts.jsonl"], marks=pytest.mark.full),
+        pytest.param("model", [], marks=pytest.mark.full),
+    ],
+)
+def test_a_distilled_drafter_is_accepted_and_loads_in_its_authors_code(kind, source, distill, teacher):
+    done = distill("--kind", kind, *source)
+    assert done.exit_code == 0
+    assert held_out(done)[-1] > held_out(done)[0] + 0.03
+    engine = tts_jax.load(teacher, drafter="out", drafts=1, draft_length=2, adapt="off")
+    assert engine.generate("hi", seed=0, max_tokens=100, ignore_eos=True).stats.acceptance_length > 1.3
+
+    config = transformers.AutoConfig.from_pretrained("out")
+    builders = {"eagle3": authors.specforge.LlamaForCausalLMEagle3, "dflash": authors.zlab.DFlashDraftModel}
+    built = builders.get(kind, transformers.AutoModelForCausalLM.from_config)(config)
+    missing, unexpected = built.load_state_dict(
+        safetensors.torch.load_file("out/model.safetensors"), strict=False
+    )
+    assert (missing, unexpected) == (["embed_tokens.weight"] * (kind == "eagle3"), [])
+
+
+def test_a_killed_run_resumes_to_the_same_weights(distill, monkeypatch):
+    Path("texts.jsonl").write_text(json.dumps({"text": "the cat sat on the mat. " * 10}))
+    arguments = ("--kind", "dflash", "--texts", "texts.jsonl", "--minutes", 1e6)
+    assert distill(*arguments, steps=20).exit_code == 0
+    shutil.move("out", "whole")
+
+    def save_and_die(self, step, state, save=Workspace.save):
+        save(self, step, state)
+        if step > 5:
+            raise SystemExit(9)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Workspace, "save", save_and_die)
+        assert distill(*arguments, steps=20).exit_code == 9
+    assert not Path("out/config.json").exists()
+    assert "add --resume" in distill(*arguments, steps=20).stderr
+    assert "seed 0, not 1" in distill(*arguments, "--resume", "--seed", 1, steps=20).stderr
+
+    resumed = distill(*arguments, "--resume", steps=20)
+    assert "step 1:" not in resumed.stderr
+    assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--kind", "dflash", "--prompts", "empty.jsonl"], "empty.jsonl holds no prompts"),
+        (["--kind", "dflash", "--texts", "empty.jsonl"], "empty.jsonl holds no"),
+        (["--kind", "dflash", "--texts", "."], "did not write"),
+        (["--kind", "medusa"], "kind cannot be 'medusa'"),
+        ([], "kind is missing"),
+        (["--kind", "model", "--layers", 9], "has 4 layers"),
+        (["--kind", "eagle3", "--base", "x"], "base is for"),
+        (["--kind", "pard", "--prompts", "prompts.jsonl", "--length", 8], "line 1: the prompt has"),
+        (["--kind", "pard", "--output", ".", "--resume"], "was not written by distill"),
+    ],
+    ids=range(9),
+)
+def test_bad_input_is_refused_before_anything_is_read_or_written(arguments, cause, distill, monkeypatch):
+    Path("empty.jsonl").write_text("\n")
+    monkeypatch.delattr(TensorFiles, "read")
+    done = distill(*arguments)
+    assert done.exit_code == 2
+    assert cause in done.stderr
+    assert not Path("out").exists()

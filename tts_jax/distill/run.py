@@ -1,0 +1,205 @@
+"""A whole run of distillation, within a budget of time."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tts_jax import hardware
+from tts_jax.adapt.learner import Adapter
+from tts_jax.api import Engine
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.checkpoints.export import write_checkpoint
+from tts_jax.checkpoints.source import TEXT_FILES
+from tts_jax.distill import students, texts, workspace
+from tts_jax.distill.texts import Text
+from tts_jax.distill.training import Lesson, Trainer
+from tts_jax.drafters.base import Weights
+from tts_jax.drafters.pairing import drafter_for
+from tts_jax.errors import InputError, NumericalError
+from tts_jax.models.recognition import recognise
+from tts_jax.options import DistillOptions, EngineOptions
+from tts_jax.progress import Progress
+from tts_jax.text.prompts import read_prompts
+from tts_jax.text.tokenizer import Tokenizer
+
+_SHARE_FOR_ANSWERS = 1 / 3
+_WARM_UP = 0.04
+_SAVES = 10
+_MOST_HELD_OUT = 8
+
+# A drafter that is cut from a model has less to learn, and more to lose.
+_LEARNING_RATES = {"dflash": 6e-4, "eagle3": 6e-4, "pard": 1e-4, "model": 1e-4}
+
+
+class Report(NamedTuple):
+    """`acceptance_length` is an estimate on held-out texts, for one draft at temperature 1."""
+
+    steps: int
+    done: float
+    loss: float
+    acceptance_length: float
+
+    def __str__(self) -> str:
+        figures = f"loss {self.loss:.3f}, held-out acceptance length {self.acceptance_length:.2f}"
+        return f"{self.done:.0%}, step {self.steps}: {figures}"
+
+
+class Distillation:
+    """It checks all that it can before it touches any weights, or writes any file."""
+
+    def __init__(
+        self, options: DistillOptions, progress: Progress, report: Callable[[Report], None], started: float
+    ) -> None:
+        self._options, self._progress, self._report = options, progress, report
+        self._deadline = started + 60 * options.minutes
+        self._workspace = workspace.Workspace(options.output, _identity(options), options.resume)
+
+        batch_size = 16 if hardware.on_cpu() else 64
+        chosen = EngineOptions(
+            model=options.model, drafter="none", dtype=options.dtype, batch_size=batch_size
+        )
+        self._target = Checkpoint(options.model)
+        self._engine = Engine(chosen, progress, {options.model: self._target})
+        self._base = Checkpoint(options.base) if options.base else self._target
+        if options.base:
+            words = Tokenizer(self._base.name, self._base.source.path("tokenizer.json"))
+            self._engine.tokenizer.require_same_tokens(words)
+        recognise(students.student_config(options, self._target, self._base, mask=0))
+
+        self._given, self._requests = None, None
+        if options.texts and options.texts.is_dir():
+            self._given = workspace.texts_of(
+                options.texts, self._target.model.config.vocab_size, options.length
+            )
+        elif options.texts:
+            self._given = texts.from_records(
+                self._engine, read_prompts(options.texts, "text"), options.length
+            )
+        elif options.prompts:
+            records = read_prompts(options.prompts, options.prompt_field)
+            self._requests = texts.requests_for(self._engine, records, options)
+        if self._given is not None and len(self._given) < 2:
+            raise InputError(f"{options.texts} holds too little text to train on some and to hold some out")
+
+    def run(self) -> None:
+        options, corpus = self._options, self._gather_texts()
+        # Of the tokens that the texts use least, the last is the likeliest to be reserved.
+        vocabulary = min(each.model.config.vocab_size for each in (self._target, self._base))
+        uses = np.bincount(np.concatenate([text.tokens for text in corpus]), minlength=vocabulary)[
+            :vocabulary
+        ]
+        config = students.student_config(
+            options, self._target, self._base, int(vocabulary - 1 - uses[::-1].argmin())
+        )
+
+        student, target = recognise(config), self._target.language_model
+        needs = {
+            "the target": 2 * target.parameter_count,
+            "training the drafter": 20 * student.parameter_count,
+        }
+        hardware.require_memory(needs, "choose fewer layers or a smaller model")
+        base = self._base.tensors(self._engine.dtype, self._progress)
+        start = students.starting_tensors(student, base, [text.tokens for text in corpus], options.seed)
+        trainer = Trainer(target, drafter_for(target, student), options.draft_length)
+        weights = Weights(self._engine.weights.target, start)
+
+        adapter = self._train(trainer, weights, corpus)
+        trained = students.as_published(
+            student, trainer.learner.attach(weights, adapter.served).drafter_tensors
+        )
+        source = self._base.source
+        words = [source.path(name) for name in TEXT_FILES if source.has(name) and not trainer.drafter.taps]
+        with workspace.publishing(options.output) as folder:
+            write_checkpoint(folder, {**config, "dtype": self._engine.dtype}, trained, words)
+
+    def _gather_texts(self) -> list[Text]:
+        options, stored = self._options, self._workspace
+        stored.create()
+        if self._given is not None:
+            return self._given
+        corpus = stored.read_texts()
+        if not stored.has_checkpoint():
+            now = time.monotonic()
+            budget = max(_SHARE_FOR_ANSWERS * (self._deadline - now), 1e-3)
+            with self._progress("Generating texts to train on") as advance:
+                for batch in texts.answers(self._engine, self._requests, options, len(corpus), now + budget):
+                    stored.add_texts(batch)
+                    corpus += batch
+                    before, now = now, time.monotonic()
+                    advance((now - before) / budget)
+        return corpus
+
+    def _train(self, trainer: Trainer, weights: Weights, corpus: Sequence[Text]) -> Adapter:
+        """The learning rate follows the share of the time, or of the steps, that has been used."""
+        options = self._options
+        order = np.random.default_rng(options.seed).permutation(len(corpus))
+        held_out, taught = np.split(order, [min(max(len(corpus) // 20, 1), _MOST_HELD_OUT)])
+        exam = [
+            self._lesson(corpus, held_out, step) for step in range(-(-_MOST_HELD_OUT // options.batch_size))
+        ]
+
+        adapter = jax.jit(trainer.learner.init, static_argnums=1)(weights, 1)
+        state = self._workspace.restore({"adapter": adapter, "steps": 0, "done": 0.0})
+        adapter, steps, done = state["adapter"], int(state["steps"]), float(state["done"])
+        peak, losses = options.learning_rate or _LEARNING_RATES[options.kind], []
+        reserve, next_save = 0.0, done
+
+        with self._progress(f"Training the {options.kind} drafter") as advance:
+            advance(done)
+            while done < 1:
+                started = time.monotonic()
+                rate = peak * min(max(done, 1e-3) / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
+                adapter, loss = trainer.step(
+                    weights, adapter, self._lesson(corpus, taught, steps), np.float32(rate)
+                )
+                losses.append(float(loss))
+                steps, spent = steps + 1, time.monotonic() - started
+
+                # The first step compiles, so its time is not taken from the schedule.
+                left = self._deadline - 2 * reserve - started
+                by_time = 1 if spent >= left else done + (1 - done) * spent / left * (reserve > 0)
+                before, done = done, min(max(by_time, steps / (options.steps or math.inf)), 1)
+                advance(done - before)
+                if done >= min(next_save, 1):
+                    started, next_save = time.monotonic(), done + 1 / _SAVES
+                    self._save(
+                        trainer, weights, adapter, exam, Report(steps, done, float(np.mean(losses)), 0)
+                    )
+                    reserve, losses = time.monotonic() - started, []
+        return adapter
+
+    def _save(
+        self, trainer: Trainer, weights: Weights, adapter: Adapter, exam: Sequence[Lesson], report: Report
+    ) -> None:
+        if not math.isfinite(report.loss):
+            raise NumericalError(
+                f"the loss is not finite after {report.steps} steps; lower the learning rate"
+            )
+        self._workspace.save(report.steps, {"adapter": adapter, "steps": report.steps, "done": report.done})
+        lengths = [trainer.acceptance_length(weights, adapter, lesson) for lesson in exam]
+        self._report(report._replace(acceptance_length=float(np.mean(lengths))))
+
+    def _lesson(self, corpus: Sequence[Text], pool: np.ndarray, step: int) -> Lesson:
+        options, rng = self._options, np.random.default_rng([self._options.seed, step])
+        chosen = [corpus[place] for place in rng.choice(pool, options.batch_size)]
+        tokens = [[*text.tokens, *[0] * (options.length - len(text.tokens))] for text in chosen]
+        roots = [rng.integers(text.prompt_tokens - 1, len(text.tokens), options.roots) for text in chosen]
+        return Lesson(
+            *(jnp.array(x, np.int32) for x in (tokens, [len(text.tokens) for text in chosen], roots))
+        )
+
+
+def _identity(options: DistillOptions) -> dict[str, Any]:
+    """What a resumed run must share with the one that it continues."""
+    settings = options.model_dump(mode="json", exclude={"output", "minutes", "resume", "prompts", "texts"})
+    source: Path | None = options.prompts or options.texts
+    if source and source.is_file():
+        return settings | {"input": hashlib.sha256(source.read_bytes()).hexdigest()[:16]}
+    return settings | {"input": source and str(source.resolve())}

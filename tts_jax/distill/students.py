@@ -1,0 +1,105 @@
+"""The config and the starting weights of each kind of new drafter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.errors import InputError
+from tts_jax.models import dflash, eagle3
+from tts_jax.models.config import ModelConfig
+from tts_jax.models.network import Network, Tensors
+from tts_jax.options import DistillOptions
+
+_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
+_DFLASH_TAPS = 5
+
+
+def student_config(
+    options: DistillOptions, target: Checkpoint, base: Checkpoint, mask: int
+) -> dict[str, Any]:
+    """A `config.json` in the kind's published layout: z-lab's for DFlash, and SpecForge's for EAGLE-3."""
+    if options.kind in ("model", "pard"):
+        depth = base.model.config.num_hidden_layers
+        layers = options.layers or (depth if options.base else max(depth // 4, 1))
+        if layers > depth:
+            raise InputError(f"{base.name} has {depth} layers, so {layers} cannot be kept")
+        config = {**base.source.read_json("config.json"), "num_hidden_layers": layers}
+        config.pop("layer_types", None)
+        return config | ({"pard_token": mask, "spd_type": "pard"} if options.kind == "pard" else {})
+
+    shape = target.model.config
+    depth = shape.num_hidden_layers
+    if depth < 4:
+        raise InputError(f"{options.kind} reads features from a target of at least 4 layers, not {depth}")
+    if options.kind == "dflash":
+        layers = options.layers or min(max(depth // 7, 1), 5)
+        taps = sorted(set(dflash.default_layer_ids(depth, _DFLASH_TAPS)))
+        return _layers_like(shape, "qwen3", "DFlashDraftModel", layers) | {
+            "num_target_layers": depth,
+            "block_size": options.draft_length + 1,
+            "layer_types": ["full_attention"] * layers,
+            "dflash_config": {"mask_token_id": mask, "target_layer_ids": taps},
+        }
+    if options.layers not in (None, 1):
+        raise InputError("an EAGLE-3 drafter has one layer")
+    return _layers_like(shape, "llama", "LlamaForCausalLMEagle3", 1) | {
+        "draft_vocab_size": min(options.draft_vocabulary, shape.vocab_size),
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in eagle3.default_taps(depth)]},
+    }
+
+
+def _layers_like(target: ModelConfig, model_type: str, architecture: str, layers: int) -> dict[str, Any]:
+    sizes = {"vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"}
+    return target.model_dump(include={*sizes, "head_dim", "rms_norm_eps", "max_position_embeddings"}) | {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "rope_theta": target.rope_parameters.rope_theta,
+        "tie_word_embeddings": False,
+    }
+
+
+def starting_tensors(
+    student: Network[Any], base: Tensors, texts: Sequence[Sequence[int]], seed: int
+) -> Tensors:
+    """`base` holds the tensors of the model that a plain or PARD drafter is cut from, else the target's."""
+    dtype, depth = base[_TABLE].dtype, sum(name.endswith("input_layernorm.weight") for name in base)
+    if _TABLE in student.shapes:
+        # The first and last layers matter most.
+        count = student.config.num_hidden_layers
+        kept = [*range((count + 1) // 2), *range(depth - count // 2, depth)]
+        return {name: base[_renumbered(name, kept)] for name in student.shapes}
+
+    tensors = dict(student.random_tensors(jax.random.key(seed), dtype))
+    for name, tensor in tensors.items():
+        if name.endswith("norm.weight"):
+            tensors[name] = jnp.ones_like(tensor)
+    # The head is the target's, so the norm before it starts as the target's too.
+    tensors["norm.weight"] = base["model.norm.weight"]
+    # A residual stream is far larger than one, and far larger in some channels than in others.
+    tensors["fc.weight"] /= 30
+    if _HEAD in tensors:
+        counts = np.bincount(np.concatenate(texts), minlength=student.config.vocab_size)
+        tokens = np.sort(np.argsort(-counts, kind="stable")[: len(tensors[_HEAD])])
+        tensors[_HEAD] = base.get(_HEAD, base[_TABLE])[tokens]
+        if "d2t" in tensors:
+            tensors["d2t"] = jnp.asarray(tokens - np.arange(len(tokens)), jnp.int32)
+    return tensors
+
+
+def as_published(student: Network[Any], tensors: Tensors) -> dict[str, np.ndarray]:
+    stored = jax.device_get(dict(tensors))
+    if isinstance(student, eagle3.Eagle3Model):
+        offsets = stored.get("d2t", np.zeros(student.own.draft_vocab_size)).astype(np.int64)
+        kept = np.isin(np.arange(student.config.vocab_size), offsets + np.arange(len(offsets)))
+        stored |= {"d2t": offsets, "t2d": kept}
+    return stored
+
+
+def _renumbered(name: str, kept: Sequence[int]) -> str:
+    parts = name.split(".")
+    return ".".join(["model", "layers", str(kept[int(parts[2])]), *parts[3:]]) if "layers" in parts else name

@@ -1,0 +1,114 @@
+"""The folder `training` inside an output folder, from which a run can be resumed."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from tts_jax.distill.texts import Text
+from tts_jax.errors import CheckpointError, InputError
+
+FORMAT_VERSION = 1
+
+
+class Workspace:
+    """Every file in it is replaced whole, so it survives a kill at any moment."""
+
+    def __init__(self, output: Path, settings: Mapping[str, Any], resume: bool) -> None:
+        """Checks the folder, but writes nothing."""
+        self._folder = output / "training"
+        self._settings = {"format_version": FORMAT_VERSION, **settings}
+        stored = self._folder / "settings.json"
+        if not os.path.lexists(output):
+            return
+        if not resume:
+            raise InputError(
+                f"{output} exists already; add --resume to go on with it, or choose another name"
+            )
+        if not stored.exists():
+            if any(path.is_file() and path.suffix != ".partial" for path in output.rglob("*")):
+                raise InputError(f"{output} was not written by distill, so it cannot be resumed")
+            return
+        earlier = _read(stored)
+        if changed := [key for key, value in self._settings.items() if earlier.get(key) != value]:
+            differences = ", ".join(
+                f"{key} {earlier.get(key)!r}, not {self._settings[key]!r}" for key in changed
+            )
+            raise InputError(f"{output} was begun with {differences}; resume it with the same options")
+
+    def create(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        _write(self._folder / "settings.json", self._settings)
+
+    def read_texts(self) -> list[Text]:
+        return _read_texts(self._folder)
+
+    def add_texts(self, texts: Sequence[Text]) -> None:
+        _write(self._folder / f"texts-{len(list(self._folder.glob('texts-*.json'))):06}.json", texts)
+
+    def has_checkpoint(self) -> bool:
+        with self._manager() as manager:
+            return manager.latest_step() is not None
+
+    def restore(self, like: Any) -> Any:
+        """The latest state, or `like` if none was saved."""
+        with self._manager() as manager:
+            if (step := manager.latest_step()) is None:
+                return like
+            try:
+                return manager.restore(step, args=ocp.args.StandardRestore(like))
+            except Exception as error:  # TensorStore's failures have no common type.
+                raise CheckpointError(
+                    f"the checkpoint in {self._folder} is damaged: {error!s:.200}"
+                ) from error
+
+    def save(self, step: int, state: Any) -> None:
+        with self._manager() as manager:
+            manager.save(step, args=ocp.args.StandardSave(state))
+
+    def _manager(self) -> ocp.CheckpointManager:
+        options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
+        return ocp.CheckpointManager((self._folder / "checkpoints").resolve(), options=options)
+
+
+def texts_of(output: Path, vocabulary: int, length: int) -> list[Text]:
+    """The texts that another run generated."""
+    if not (output / "training" / "settings.json").exists():
+        raise InputError(f"{output} is a folder that distill did not write")
+    texts = _read_texts(output / "training")
+    if any(len(text.tokens) > length or max(text.tokens) >= vocabulary for text in texts):
+        raise InputError(f"the texts in {output} are longer than --length {length}, or for another model")
+    return texts
+
+
+@contextlib.contextmanager
+def publishing(output: Path) -> Iterator[Path]:
+    """Yields a new folder's path, and then moves its files into `output`, the config last."""
+    folder = output / "training" / "finished"
+    shutil.rmtree(folder, ignore_errors=True)
+    yield folder
+    for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):
+        path.replace(output / path.name)
+    folder.rmdir()
+
+
+def _read_texts(folder: Path) -> list[Text]:
+    return [Text(*each) for path in sorted(folder.glob("texts-*.json")) for each in _read(path)]
+
+
+def _write(path: Path, contents: Any) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(contents), encoding="utf-8")
+    partial.replace(path)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise CheckpointError(f"{path} is damaged") from None
