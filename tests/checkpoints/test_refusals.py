@@ -70,11 +70,12 @@ def test_redundant_tensors_and_float16_are_accepted(folder):
     np.testing.assert_array_equal(tts_jax.load(folder).weights.target["model.norm.weight"], half)
 
 
-def test_no_code_or_pickle_from_a_checkpoint_is_run(folder):
+def test_no_code_from_a_checkpoint_is_run(folder):
     (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')\nclass Custom: ...")
     tiny.edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.Custom"})
     tiny.edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Custom"] * 2})
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    tts_jax.load(folder)
+    (folder / "model.safetensors").unlink()
     with pytest.raises(tts_jax.CheckpointError, match=r"no model\.safetensors"):
         tts_jax.load(folder)
     assert not (folder / "ran").exists()

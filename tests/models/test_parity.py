@@ -39,11 +39,11 @@ def logits_and_texts(model, tensors, prompt):
         prefill = module.read(Block.from_text(jnp.array([prompt]), cache), cache)
         cache = cache.append(prefill.entries, jnp.array([len(prompt) - 1]))
         scored = module.read(Block.from_tree(tree, cache), cache)
-        cache = cache.commit(scored.entries, jnp.array([[0, 1, 4, 5]]), jnp.array([3]))
+        cache = cache.commit(scored.entries, jnp.array([[0, 1, 4, 7]]), jnp.array([3]))
         after = module.read(Block.from_text(jnp.array([tail]), cache), cache)
         return module.logits(jnp.concatenate([prefill.hidden, scored.hidden, after.hidden], 1))[0]
 
-    nodes = [[], [5], [5, 6], [5, 6, 7], [5, 9], [5, 9, 10], [11], [11, 12], [11, 12, 13]]
+    nodes = [[], [5], [11], [5, 6], [5, 9], [11, 12], [5, 6, 7], [5, 9, 10], [11, 12, 13]]
     return run(tensors), [*nodes, [5, 9, 20], [5, 9, 20, 21]]
 
 
