@@ -15,6 +15,8 @@ import tts_jax
 from tests.drafters.test_model import spelled
 from tests.support import authors, reference, tiny
 from tts_jax.models.recognition import recognise
+from tts_jax.planning.plan import Cost
+from tts_jax.runtime.cost_table import CostTable
 from tts_jax.verify import Verdict
 
 PROMPTS = [list(range(10, 21)), [9, 8]]
@@ -225,3 +227,12 @@ def test_the_published_sizes_come_out():
     sizes = {"hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 5, "vocab_size": 151_936}
     model = recognise({**config, **sizes, "num_attention_heads": 32, "num_key_value_heads": 8})
     assert (model.parameter_count, model.own.taps) == (1_048_626_432, (2, 10, 18, 26, 34))
+
+
+@pytest.mark.parametrize("name", cases("dflash2"))
+def test_default_settings_in_bfloat16_rest_a_useless_drafter(name, deep_target, tmp_path, monkeypatch):
+    monkeypatch.setattr(CostTable, "round", lambda self, work: Cost(1.5 if work.shape else 1.0))
+    engine = tts_jax.load(deep_target, drafter=authors.DRAFTERS[name]().save(tmp_path), dtype="bfloat16")
+    result = engine.generate("ab", raw=True, temperature=0, max_tokens=60, ignore_eos=True)
+    reference.assert_greedy(authors.TARGET, list(b"ab"), result.token_ids, tolerance=0.5)
+    assert 40 < result.stats.plain_rounds < result.stats.rounds
