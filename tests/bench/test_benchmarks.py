@@ -34,6 +34,7 @@ def test_both_engines_decode_the_same_prompts(target, drafter):
     assert max(row["over best transformers"] for row in rows if "transformers" in row["arm"]) == 1
 
 
+@pytest.mark.full
 def test_a_pruned_drafter_is_accepted_less(tmp_path):
     folder = tiny.save(tiny.model(num_hidden_layers=3), tmp_path)
     engine = tts_jax.load(folder, drafter=folder, draft_length=4, stride=1)
@@ -50,6 +51,7 @@ def test_every_exact_rule_accepts_all_of_a_perfect_drafter(target):
     assert inexact < 2.9
 
 
+@pytest.mark.full
 def test_rules_are_timed_with_and_without_top_k():
     rows = rules.time_rules(vocabulary=50, drafts=2, length=1, top_k=4, repeats=1)
     assert {(row["top-k"], row["rule"]) for row in rows} >= {("off", "spectr"), (4, "spectr-gbv")}

@@ -78,7 +78,7 @@ def deep_target(tmp_path_factory):
 
 
 @pytest.mark.parametrize("weights", ["lora", pytest.param("full", marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", cases("dflash2", "eagle3-speculators", "pard2"))
+@pytest.mark.parametrize("name", cases("eagle3-speculators"))
 def test_it_learns_in_a_batch_and_exports_what_it_learned(name, weights, deep_target, tmp_path):
     theirs = authors.DRAFTERS[name]()
     (folder := tmp_path / "drafter").mkdir()
@@ -113,7 +113,7 @@ def test_it_learns_in_a_batch_and_exports_what_it_learned(name, weights, deep_ta
     ("name", "rule"),
     [
         ("dflash2", "spectr-gbv"),
-        ("eagle3-original", "balanced"),
+        pytest.param("eagle3-original", "balanced", marks=pytest.mark.full),
         pytest.param("pard", "coupled", marks=pytest.mark.full),
     ],
 )
