@@ -106,8 +106,10 @@ class Distillation:
         }
         hardware.require_memory(needs, "choose fewer layers or a smaller model")
         base = self._base.tensors(self._engine.dtype, self._progress)
-        start = students.starting_tensors(student, base, [text.tokens for text in corpus], options.seed)
         trainer = Trainer(target, drafter_for(target, student), options.draft_length)
+        longest = np.argsort([-len(text.tokens) for text in corpus], kind="stable")[:1]
+        sizes = trainer.feature_sizes(self._engine.weights.target, self._lesson(corpus, longest, 0))
+        start = students.starting_tensors(student, base, [text.tokens for text in corpus], sizes, options.seed)
         weights = Weights(self._engine.weights.target, start)
 
         adapter = self._train(trainer, weights, corpus)

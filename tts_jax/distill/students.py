@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.errors import InputError
@@ -64,7 +65,11 @@ def _layers_like(target: ModelConfig, model_type: str, architecture: str, layers
 
 
 def starting_tensors(
-    student: Network[Any], base: Tensors, texts: Sequence[Sequence[int]], seed: int
+    student: Network[Any],
+    base: Tensors,
+    texts: Sequence[Sequence[int]],
+    feature_sizes: Float[Array, " F"],
+    seed: int,
 ) -> Tensors:
     """`base` holds the tensors of the model that a plain or PARD drafter is cut from, else the target's."""
     dtype, depth = base[_TABLE].dtype, sum(name.endswith("input_layernorm.weight") for name in base)
@@ -81,7 +86,7 @@ def starting_tensors(
     # The head is the target's, so the norm before it starts as the target's too.
     tensors["norm.weight"] = base["model.norm.weight"]
     # A residual stream is far larger than one, and far larger in some channels than in others.
-    tensors["fc.weight"] /= 30
+    tensors["fc.weight"] = (tensors["fc.weight"] / feature_sizes).astype(dtype)
     if _HEAD in tensors:
         counts = np.bincount(np.concatenate(texts), minlength=student.config.vocab_size)
         tokens = np.sort(np.argsort(-counts, kind="stable")[: len(tensors[_HEAD])])

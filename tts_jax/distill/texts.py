@@ -68,8 +68,11 @@ def answers(
         else:
             asked = _own_prompts(engine, numbers, options, deadline)
         continued = _continue(engine, asked, deadline)
+        # Prompts that the target wrote are as much its own text as their answers are.
+        given = None if requests else len(engine.tokenizer.around_a_prompt()[0])
         yield [
-            Text([*each.tokens, *new], len(each.tokens)) for each, new in zip(asked, continued, strict=True)
+            Text([*each.tokens, *new], given or len(each.tokens))
+            for each, new in zip(asked, continued, strict=True)
         ]
         if time.monotonic() > deadline:
             return

@@ -16,6 +16,8 @@ from tts_jax.drafters.base import Observation, Weights, over
 from tts_jax.drafters.neural import NeuralDrafter, Record
 from tts_jax.models.block import Block
 from tts_jax.models.language_model import LanguageModel
+from tts_jax.models.network import Tensors
+from tts_jax.models.transformer import Reading
 from tts_jax.rows import gather_rows
 from tts_jax.transcript import Transcript
 from tts_jax.tree import Tree
@@ -27,6 +29,29 @@ class Lesson(NamedTuple):
     tokens: Int[Array, "B T"]
     lengths: Int[Array, " B"]
     roots: Int[Array, "B S"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Student(FullWeights):
+    """Each column of `fc` trains in units of its starting size, which suits the channel that it reads.
+
+    The embedding stays as it is, since a tied one would take most of a small drafter's update.
+    """
+
+    frozen: tuple[str, ...] = ("model.embed_tokens",)
+
+    def fresh(self, tensors: Tensors) -> Tensors:
+        return {name: x / _units(name, tensors) for name, x in super().fresh(tensors).items()}
+
+    def serve(self, parameters: Tensors, tensors: Tensors) -> Tensors:
+        return super().serve({name: x * _units(name, tensors) for name, x in parameters.items()}, tensors)
+
+
+def _units(name: str, tensors: Tensors) -> Float[Array, " in"] | float:
+    if name != "fc.weight":
+        return 1.0
+    start = tensors[name].astype(jnp.float32)
+    return jnp.sqrt(jnp.square(start).mean(0) * start.shape[1])
 
 
 def _optimizer(learning_rate: float) -> optax.GradientTransformation:
@@ -41,7 +66,7 @@ class Trainer:
 
     @functools.cached_property
     def learner(self) -> Learner:
-        return Learner(optax.inject_hyperparams(_optimizer)(learning_rate=0.0), FullWeights(frozen=()))
+        return Learner(optax.inject_hyperparams(_optimizer)(learning_rate=0.0), _Student())
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnames="adapter")
     def step(
@@ -63,15 +88,26 @@ class Trainer:
         chances = jnp.where(examples.on_path, losses.overlap(examples.target, logits), 0)
         return 1 + chances.cumprod(-1).sum(-1).mean()
 
+    @functools.partial(jax.jit, static_argnums=0)
+    def feature_sizes(self, target_tensors: Tensors, lesson: Lesson) -> Float[Array, " F"]:
+        """Each channel's root mean square. The first position is left out, as it dwarfs the others."""
+        places = jnp.arange(lesson.tokens.shape[1])
+        counted = (places > 0) & (places < lesson.lengths[:, None])
+        features = self._read(target_tensors, lesson.tokens).features
+        return jnp.sqrt(jnp.square(features).mean((0, 1), where=counted[..., None]) + 1e-12)
+
+    def _read(self, target_tensors: Tensors, tokens: Int[Array, "B T"]) -> Reading:
+        cache = self.target.empty_cache(target_tensors, len(tokens), 1)
+        return self.target.bind(target_tensors).read(Block.from_text(tokens, cache), cache, self.drafter.taps)
+
     def _set(
         self, weights: Weights, lesson: Lesson, within_vocabulary: bool = True
     ) -> tuple[Examples, Replay]:
         """Each root's true continuation as a draft, and the drafter's pass over all of them."""
         tokens, lengths, roots = lesson
         batch, width = tokens.shape
-        target, cache = self.target.bind(weights.target), self.target.empty_cache(weights.target, batch, 1)
-        reading = target.read(Block.from_text(tokens, cache), cache, self.drafter.taps)
-        logits = target.logits(reading.hidden)
+        reading = self._read(weights.target, tokens)
+        logits = self.target.bind(weights.target).logits(reading.hidden)
         if within_vocabulary:
             logits = jnp.where(self._draftable(weights), logits, -jnp.inf)
 
