@@ -6,14 +6,15 @@ import jax
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import qwen, tiny
+from tts_jax import hardware
 from tts_jax.planning.plan import Cost
 from tts_jax.runtime.cost_table import CostTable
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 8)
 # Tiny models spend their time in LLVM. XLA's own passes still run.
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
@@ -36,6 +37,24 @@ def _private_compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(folder))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ["XDG_CACHE_HOME"] = str(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_device():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "device_count", lambda: 1)
+        yield
+
+
+@pytest.fixture
+def eight_devices(monkeypatch):
+    monkeypatch.setattr(hardware, "device_count", jax.device_count)
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """A Qwen3.5 mixture of experts as published, with its vision tower and its MTP head."""
+    return qwen.Published(tmp_path_factory.mktemp("hybrid"))
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ ENDLESS = {**RAW, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def engine(target, drafter):
-    return tts_jax.load(target, drafter=drafter, adapt="off")
+    return tts_jax.load(target, drafter=drafter, adapt="off", batch_size=1)
 
 
 def prepared(engine, prompt, **options):
@@ -44,7 +44,7 @@ def test_a_new_prompt_seed_temperature_or_cap_compiles_nothing(engine, compilati
 @pytest.mark.parametrize("device", ["cpu", "accelerator"])
 def test_batches_stay_right_while_the_cache_grows(device, engine, monkeypatch):
     if device == "accelerator":
-        monkeypatch.setattr(defaults, "for_device", lambda dtype: defaults.DeviceDefaults())
+        monkeypatch.setattr(defaults, "for_device", lambda dtype, on_cpu: defaults.DeviceDefaults())
     prompts = ["a", "long " * 90, "xyz"]
     results = engine.replace(batch_size=2, adapt="on" if device == "accelerator" else "off").generate(
         prompts, max_tokens=120, **ENDLESS
@@ -80,7 +80,7 @@ def test_memory_stays_flat_across_loads(target, drafter):
 def test_the_template_and_its_switches_come_from_the_checkpoint(engine):
     def text(prompt, **options):
         return engine.tokenizer.backend.decode(
-            prepared(engine, prompt, **options).tokens, skip_special_tokens=False
+            prepared(engine, prompt, **options).tokens.tolist(), skip_special_tokens=False
         )
 
     assert text("hi") == text([{"role": "user", "content": "hi"}]) == "<s>user:hi\nassistant:"
@@ -89,15 +89,15 @@ def test_the_template_and_its_switches_come_from_the_checkpoint(engine):
 
 
 def test_defaults_come_from_the_checkpoint(engine, target, tmp_path):
-    assert prepared(engine, "hi").sampling == defaults.SAMPLING
+    assert prepared(engine, "hi").terms.sampling == defaults.SAMPLING
     folder = shutil.copytree(target, tmp_path / "model")
     tiny.edit_json(
         folder / "generation_config.json", temperature=0.6, top_k=20, top_p=0.95, eos_token_id=[7, 8]
     )
     (folder / "chat_template.jinja").unlink()
     request = prepared(tts_jax.load(folder), "hi", top_k=0)
-    assert request.sampling == {**defaults.SAMPLING, "temperature": 0.6, "top_p": 0.95}
-    assert (request.end_tokens, request.tokens) == ([7, 8, tiny.END], list(b"hi"))
+    assert request.terms.sampling == {**defaults.SAMPLING, "temperature": 0.6, "top_p": 0.95}
+    assert (request.terms.end_tokens, request.tokens.tolist()) == ([7, 8, tiny.END], list(b"hi"))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ from . import verify
 from .adapt.learner import Adapter, Learner, clipped_adam
 from .adapt.parameters import FullWeights, LoRA
 from .api import Engine, load
+from .chat import Chat
 from .checkpoints.checkpoint import load_drafter, load_model
 from .checkpoints.export import export
 from .drafters.base import Weights
@@ -13,6 +14,7 @@ from .engine.rollout import Rollout, rollout
 from .engine.state import RoundInfo, State, Status, StepInfo
 from .errors import CheckpointError, DeviceMemoryError, Error, InputError, NumericalError
 from .models.language_model import LanguageModel
+from .models.sharding import shardings
 from .runtime.answer import Result, Stats
 from .sampling import Sampling
 from .tree import Tree
@@ -21,6 +23,7 @@ __version__: str
 
 __all__ = [
     "Adapter",
+    "Chat",
     "CheckpointError",
     "Decoder",
     "DeviceMemoryError",
@@ -51,5 +54,6 @@ __all__ = [
     "load_drafter",
     "load_model",
     "rollout",
+    "shardings",
     "verify",
 ]

@@ -1,34 +1,32 @@
 """Text in, text out."""
 
 import functools
-import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import jax
-import jax.numpy as jnp
+from jax.experimental import multihost_utils
 
-from tts_jax import hardware
+from tts_jax import hardware, hosts
 from tts_jax.adapt.parameters import FullWeights
+from tts_jax.chat import Chat
 from tts_jax.checkpoints.checkpoint import Checkpoint
-from tts_jax.drafters.base import Drafter, Weights
-from tts_jax.drafters.pairing import drafter_for
-from tts_jax.errors import InputError, naming, validated
-from tts_jax.options import DEFAULT_MODEL, EngineOptions, GenerationOptions, SamplingOptions
+from tts_jax.drafters.base import Weights
+from tts_jax.errors import InputError, validated
+from tts_jax.models import sharding
+from tts_jax.options import DEFAULT_MODEL, EngineOptions, GenerationOptions
 from tts_jax.progress import Progress, silent
-from tts_jax.runtime import defaults
+from tts_jax.runtime import buckets, meshes
 from tts_jax.runtime.answer import Result
-from tts_jax.runtime.assembly import WEIGHTLESS_DRAFTERS, assemble
+from tts_jax.runtime.footprint import Budget
+from tts_jax.runtime.pair import Pair
 from tts_jax.runtime.programs import Programs, enable_persistent_cache
-from tts_jax.runtime.request import Request
-from tts_jax.runtime.run import Run
+from tts_jax.runtime.request import Request, Requests
+from tts_jax.runtime.run import Means, Run
 from tts_jax.runtime.worker import Setup
 from tts_jax.text.prompts import Record
 from tts_jax.text.tokenizer import Prompt, Tokenizer
-
-if TYPE_CHECKING:
-    from tts_jax.checkpoints.adapters import SavedAdapter
 
 
 def load(model: str | Path = DEFAULT_MODEL, *, progress: Progress = silent, **options: Any) -> "Engine":
@@ -50,6 +48,8 @@ class Engine:
     Attributes:
         decoder: The pure functions that this engine runs, in the shape that its planner starts from.
         tokenizer: The target's.
+        mesh: None on one device.
+        batch_size: The most prompts that it decodes at once.
     """
 
     def __init__(
@@ -59,49 +59,36 @@ class Engine:
         opened: Mapping[str, Checkpoint] | None = None,
     ) -> None:
         enable_persistent_cache()
-        self.options, self._programs = options, Programs(progress)
-        self._opened = dict(opened or {})
-        self._last_run: Run | None = None
+        self.options = options
+        self.pair = pair = Pair(options, dict(opened or {}), on_cpu=hardware.on_cpu())
+        self.decoder, self.dtype, self.drafter_name = pair.decoder, pair.dtype, pair.drafter_name
+        self.tokenizer = Tokenizer(pair.target.name, pair.target.tokenizer_file())
+        self._require_same_tokens()
 
-        self._target = self._open(options.model)
-        target = self._target.language_model
-        self.tokenizer = _tokenizer_of(self._target)
-        name = options.drafter
-        if name == "auto":
-            name = defaults.PARTNERS.get(self._target.name.lower(), "ngram")
-        self._drafter = None if name in WEIGHTLESS_DRAFTERS else self._open(name)
-        self.drafter_name = self._drafter.name if self._drafter else name
-        drafter = self._pair(self._drafter) if self._drafter else WEIGHTLESS_DRAFTERS[name]
+        config = pair.target.model.config
+        shape = meshes.choose(config, hardware.device_count(), options.mesh)
+        self.budget = Budget(pair, shape, hosts.agreed(hardware.memory_bytes(shape.size)))
+        self.budget.require(1, buckets.SMALLEST)
+        self.mesh = meshes.build(shape, config)
+        learner = pair.decoder.learner
+        alone = learner and learner.scope == "request" and isinstance(learner.trains, FullWeights)
+        self.batch_size = options.batch_size or (1 if alone else pair.device.batch_size * shape.data)
 
-        self.dtype = options.dtype or defaults.dtype_for(self._target.stored_dtype)
-        device = defaults.for_device(self.dtype)
-        self.batch_size = options.batch_size or device.batch_size
-        self._device = device._replace(batch_size=self.batch_size)
-        self._require_memory()
-
-        self._saved = self._open_adapter()
-        self.decoder, self._menu = assemble(
-            options,
-            self._device,
-            target,
-            drafter,
-            self._saved.manifest.trains if self._saved else None,
-        )
-        self._int8_drafter = self._wants_int8_drafter()
+        # Of a program's results, only an adapter needs a config to be placed.
+        adapted = pair.drafter.model.config if pair.drafter else None
+        place = self.mesh and functools.partial(sharding.shardings, self.mesh, config=adapted)
+        self._programs = Programs(progress, place)
+        self.requests = Requests(pair, self.tokenizer, self.budget)
+        self._latest: Run | None = None
 
     @functools.cached_property
     def weights(self) -> Weights:
         """The arrays that `decoder` takes, loaded on first use."""
-        progress = self._programs.progress
-        drafter = None
-        if self._drafter:
-            drafter = self._drafter.tensors(self.dtype, progress, int8=self._int8_drafter)
-        adapter = self._saved.parameters(drafter) if self._saved and drafter else None
-        return Weights(self._target.tensors(self.dtype, progress), drafter, adapter)
+        return self.pair.load(self.mesh, self._programs.progress)
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.decoder, self._menu, self.weights, self._programs, self._device)
+        return Setup(self.decoder, self.pair.menu(rows=1), self.weights, self._programs, self.pair.device)
 
     @overload
     def generate(self, prompts: Prompt, **options: Any) -> Result: ...
@@ -116,143 +103,68 @@ class Engine:
         records = (
             [Record(p, origin=f"prompt {i}") for i, p in enumerate(prompts)] if many else [Record(prompts)]
         )
-        events = self.run(self.prepare(records, validated(GenerationOptions, options)))
-        results = [event for event in events if isinstance(event, Result)]
+        requests = self.prepare(records, validated(GenerationOptions, options))
+        results = [event for event in self.begin().answer(requests) if isinstance(event, Result)]
         return results if many else results[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Yields the pieces of the text that `generate` would return, as they are settled."""
-        events = self.run(self.prepare([Record(prompt)], validated(GenerationOptions, options)))
-        return (event for event in events if isinstance(event, str))
+        requests = self.prepare([Record(prompt)], validated(GenerationOptions, options))
+        return (event for event in self.begin().answer(requests) if isinstance(event, str))
+
+    def chat(self, **options: Any) -> Chat:
+        """Begins a conversation. `options` are those of `generate`, and hold for every turn."""
+        return Chat(
+            self.requests, self.begin(keeps_cache=True), validated(GenerationOptions, options).seeded()
+        )
 
     def prepare(
         self, records: Sequence[Record], options: GenerationOptions, samples: int = 1
     ) -> list[Request]:
         """Checks and tokenises every prompt, and settles its settings. Needs no weights."""
-        seed = secrets.randbits(32) if options.seed is None else options.seed
-        shared = {**options.model_dump(), "seed": seed}
-        requests = []
-        for place, record in enumerate(records):
-            with naming(record.origin):
-                own = validated(GenerationOptions, {**shared, **record.options})
-                request = self._request(record, place, own)
-            requests += [request._replace(sample=sample) for sample in range(samples)]
-        return requests
+        seeded = options.seeded()
+        firsts = hosts.from_leader(
+            lambda: [self.requests.make(record, place, seeded) for place, record in enumerate(records)]
+        )
+        return [
+            first._replace(sample=sample) if sample else first
+            for first in firsts
+            for sample in range(samples)
+        ]
 
-    def run(self, requests: Sequence[Request]) -> Iterator[str | Result]:
-        """Yields each request's text, piece by piece, and then its result, in order."""
-        self._last_run = Run(self.setup, self.tokenizer.backend, requests)
-        return iter(self._last_run)
+    def begin(self, keeps_cache: bool = False) -> Run:
+        """A run for the requests of one `prepare`, with a fresh planner and adapter."""
+        rows = functools.partial(self.budget.rows_for, most=self.batch_size)
+        self._latest = Run(
+            Means(self.setup, self.pair.menu, rows, self.requests, self.tokenizer.backend), keeps_cache
+        )
+        return self._latest
 
     def replace(self, **options: Any) -> "Engine":
         """An engine with some options of `load` changed, which shares the weights already loaded."""
         changed = validated(EngineOptions, {**self.options.model_dump(), **options})
-        return Engine(changed, self._programs.progress, self._opened)
+        return Engine(changed, self._programs.progress, self.pair.opened)
 
     def save_adapter(self, folder: str | Path) -> None:
-        """Writes what the drafter learned during the latest call to a new folder."""
+        """Writes what the drafter learned during the latest call or chat to a new folder."""
         from tts_jax.checkpoints import adapters  # Orbax takes a second to import.
 
-        learner, adapter = self.decoder.learner, self._last_run and self._last_run.adapter
-        if not (learner and learner.scope == "run" and adapter and self._drafter):
-            raise InputError("there is no adapter to save; generate with adapt 'on' and scope 'run' first")
-        parameters = {name: masters[0] for name, masters in adapter.parameters.items()}
-        manifest = adapters.Manifest.describe(learner.trains, self._target, self._drafter)
-        adapters.save(Path(folder).expanduser(), parameters, manifest)
-
-    def _open(self, name: str) -> Checkpoint:
-        if name not in self._opened:
-            self._opened[name] = Checkpoint(name)
-        return self._opened[name]
-
-    def _pair(self, checkpoint: Checkpoint) -> Drafter:
-        with naming(f"{checkpoint.name} cannot draft for {self._target.name}"):
-            window, taps = self.options.drafter_window, self.options.drafter_taps
-            drafter = drafter_for(self._target.language_model, checkpoint.model, window=window, taps=taps)
-        # A drafter that reads features is usually published without a tokenizer.
-        if checkpoint.source.has("tokenizer.json") or not drafter.taps:
-            self.tokenizer.require_same_tokens(_tokenizer_of(checkpoint))
-        return drafter
-
-    def _open_adapter(self) -> "SavedAdapter | None":
-        if not (self.options.adapter and self._drafter):
-            return None
-        from tts_jax.checkpoints.adapters import SavedAdapter
-
-        return SavedAdapter.open(self.options.adapter.expanduser(), self._target, self._drafter)
-
-    def _wants_int8_drafter(self) -> bool:
-        learner = self.decoder.learner
-        full = learner is not None and isinstance(learner.trains, FullWeights)
-        if self.options.int8_drafter and full:
-            raise InputError("int8_drafter cannot go with training or loading full weights")
-        if self.options.int8_drafter is not None:
-            return self.options.int8_drafter
-        # An adapter that is saved or loaded belongs to the weights as published.
-        exact = full or self.options.adapt == "on" or self.options.adapter or self._drafter is self._target
-        return self._device.int8_drafter and not exact
-
-    def _require_memory(self) -> None:
-        pair = filter(None, (self._target, self._drafter))
-        width = jnp.dtype(self.dtype).itemsize
-        needs = {f"{each.name} in {self.dtype}": each.model.parameter_count * width for each in pair}
-        hardware.require_memory(needs, "choose a smaller model, dtype or drafter")
-
-    def _request(self, record: Record, place: int, options: GenerationOptions) -> Request:
-        target, context = self._target, self._target.model.config.context_length
-        tokens = self.tokenizer.encode(record.prompt, options, context)
-        if max(tokens) >= target.model.config.vocab_size:
-            raise InputError(f"the prompt has token {max(tokens)}, for which {target.name} has no embedding")
-        sampling = {
-            **defaults.SAMPLING,
-            **target.sampling.model_dump(exclude_none=True),
-            **options.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True),
-        }
-        max_tokens = min(options.max_tokens, context - len(tokens))
-        end_tokens = [] if options.ignore_eos else sorted(target.end_tokens | self.tokenizer.end_tokens)
-        settings = {
-            **sampling,
-            "max_tokens": max_tokens,
-            **options.model_dump(mode="json", include={"stop", "ignore_eos", "system", "thinking"}),
-            "raw": options.raw or not self.tokenizer.has_template,
-            **self._description,
-        }
-        assert options.seed is not None
-        return Request(
-            record=record,
-            place=place,
-            tokens=tokens,
-            seed=options.seed,
-            sampling=sampling,
-            max_tokens=max_tokens,
-            end_tokens=end_tokens,
-            stop=options.stop,
-            logprobs=options.logprobs,
-            settings=settings,
+        learner, adapter, drafter = (
+            self.decoder.learner,
+            self._latest and self._latest.adapter,
+            self.pair.drafter,
         )
+        if not (learner and learner.scope == "run" and adapter and drafter):
+            raise InputError("there is no adapter to save; generate with adapt 'on' and scope 'run' first")
+        masters = multihost_utils.process_allgather(dict(adapter.parameters), tiled=True)
+        manifest = adapters.Manifest.describe(learner.trains, self.pair.target, drafter)
+        parameters = {name: each[0] for name, each in masters.items()}
+        hosts.from_leader(lambda: adapters.save(Path(folder).expanduser(), parameters, manifest))
 
-    @functools.cached_property
-    def _description(self) -> dict[str, Any]:
-        menu = self._menu
-
-        def unless_planned(values: Iterable[int]) -> int | None:
-            first, *others = set(values)
-            return None if others else first
-
-        return {
-            "model": self._target.name,
-            "model_commit": self._target.source.commit,
-            "drafter": self.drafter_name,
-            "drafter_commit": self._drafter.source.commit if self._drafter else None,
-            "dtype": self.dtype,
-            "verify": self.options.verify,
-            "drafts": unless_planned(shape.drafts for shape in menu.shapes),
-            "draft_length": unless_planned(shape.length for shape in menu.shapes),
-            "nodes": unless_planned(shape.nodes for shape in menu.shapes),
-            "stride": menu.stride,
-            "adapt": {"on": True, "off": False, "auto": None}[menu.adapt],
-        }
-
-
-def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
-    return Tokenizer(checkpoint.name, checkpoint.source.path("tokenizer.json"))
+    def _require_same_tokens(self) -> None:
+        target, drafter = self.pair.target, self.pair.drafter
+        if drafter is None or drafter.source == target.source:
+            return
+        # A drafter that reads features is usually published without a tokenizer.
+        if drafter.source.has("tokenizer.json") or not self.decoder.drafter.taps:
+            self.tokenizer.require_same_tokens(Tokenizer(drafter.name, drafter.tokenizer_file()))

@@ -18,6 +18,10 @@ class InputError(Error, ValueError):
     """An option, a prompt or a file of prompts cannot be used."""
 
 
+class TooLongError(InputError):
+    """A prompt leaves no room for an answer."""
+
+
 class CheckpointError(Error):
     """A model, drafter or adapter cannot be found, read or paired."""
 
@@ -47,6 +51,10 @@ def validated(schema: type[Schema], values: Mapping[str, Any], error: type[Error
         return schema.model_validate(values)
     except pydantic.ValidationError as failure:
         raise error("; ".join(map(_describe, failure.errors()))) from None
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.{1 if size >= 2**30 else 3}f} GiB"
 
 
 def _describe(fault: Mapping[str, Any]) -> str:

@@ -8,16 +8,24 @@ from pathlib import Path
 import jax
 import psutil
 
-from tts_jax.errors import DeviceMemoryError
+from tts_jax.errors import DeviceMemoryError, gibibytes
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def device_count() -> int:
+    return jax.device_count()
+
+
 def cpu_multiplies_bfloat16() -> bool:
     """Whether the CPU has bfloat16 instructions, with which 16 rows cost about what 2 do."""
     return "avx512_bf16" in _cpu_details().get("flags", "")
+
+
+def name() -> str:
+    return _cpu_details().get("model name", "cpu") if on_cpu() else jax.devices()[0].device_kind
 
 
 def description() -> tuple[object, ...]:
@@ -34,16 +42,15 @@ def _cpu_details() -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in fields}
 
 
-def memory_bytes() -> int:
+def memory_bytes(devices: int = 1) -> int:
+    """Of each of `devices`. Those of a CPU share its memory, and leave a fifth of it to the rest."""
     statistics = jax.local_devices()[0].memory_stats() or {}
-    return statistics.get("bytes_limit", psutil.virtual_memory().total)
+    host = 0.8 * psutil.virtual_memory().total / min(devices, jax.local_device_count())
+    return statistics.get("bytes_limit", int(host))
 
 
 def require_memory(needs: dict[str, int], remedy: str) -> None:
     """Raises unless everything in `needs`, in bytes by description, fits on the device at once."""
-    available = memory_bytes()
-    if sum(needs.values()) > available:
-        sizes = " and ".join(f"{size / 2**30:.1f} GiB for {what}" for what, size in needs.items())
-        raise DeviceMemoryError(
-            f"this needs {sizes}, but the device has {available / 2**30:.1f} GiB; {remedy}"
-        )
+    if sum(needs.values()) > (available := memory_bytes()):
+        sizes = " and ".join(f"{gibibytes(size)} for {what}" for what, size in needs.items())
+        raise DeviceMemoryError(f"this needs {sizes}, but the device has {gibibytes(available)}; {remedy}")

@@ -4,13 +4,15 @@ None means "not given": the checkpoint or the device decides. This module does n
 a bad option is reported at once.
 """
 
+import secrets
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_MAX_TOKENS = 32_768
 MAX_DRAFTED_TOKENS = 512
 
 _Name = Annotated[
@@ -26,12 +28,39 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fal
     """A group of options."""
 
 
+class MeshShape(Options, frozen=True):
+    """How many ways the rows, the experts and each matrix are split, written as "tensor=4,expert=2"."""
+
+    data: int = Field(default=1, ge=1, le=2**16)
+    expert: int = Field(default=1, ge=1, le=2**16)
+    tensor: int = Field(default=1, ge=1, le=2**16)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        axes = {name.strip(): size for name, _, size in (part.partition("=") for part in given.split(","))}
+        if axes.keys() - cls.model_fields.keys() or len(axes) <= given.count(","):
+            raise ValueError(f"the mesh {given!r} is not like tensor=4,expert=2,data=1, with each axis once")
+        return axes
+
+    @property
+    def size(self) -> int:
+        return self.data * self.expert * self.tensor
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={size}" for axis, size in reversed([*self]) if size > 1) or "tensor=1"
+
+
 class EngineOptions(Options, frozen=True):
-    """The models, and how speculation runs. Only `model` and `dtype` affect the law of the text."""
+    """The models, and how speculation runs. Only `model`, `dtype` and `quantize` affect the text's law."""
 
     model: _Name = DEFAULT_MODEL
     drafter: _Name = "auto"
     dtype: Literal["float32", "bfloat16"] | None = None
+    quantize: Literal["int8"] | None = None
+    mesh: MeshShape | None = None
     drafter_window: int | None = Field(default=None, ge=1)
     drafter_taps: tuple[int, ...] | None = None
     int8_drafter: bool | None = None
@@ -44,6 +73,7 @@ class EngineOptions(Options, frozen=True):
     adapt_scope: Literal["run", "request"] = "run"
     adapt_weights: Literal["lora", "full"] | None = None
     adapt_timing: Literal["immediate", "pipelined"] = "immediate"
+    adapt_rounds: Literal["all", "latest"] = "all"
     adapt_loss: Literal["kl", "acceptance"] = "kl"
     adapt_proximity: float = Field(default=0.0, ge=0)
     adapt_depth_decay: float | None = Field(default=None, gt=0, le=1)
@@ -73,7 +103,7 @@ class GenerationOptions(SamplingOptions, frozen=True):
     """What one call generates."""
 
     seed: int | None = Field(default=None, ge=0)
-    max_tokens: int = Field(default=32_768, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
     stop: _Strings = ()
     ignore_eos: bool = False
     raw: bool = False
@@ -86,6 +116,17 @@ class GenerationOptions(SamplingOptions, frozen=True):
         if self.raw and (self.system is not None or self.thinking is not None):
             raise ValueError("raw skips the chat template, so it cannot go with system or thinking")
         return self
+
+    def seeded(self) -> Self:
+        return self.model_copy(update={"seed": secrets.randbits(32)}) if self.seed is None else self
+
+
+class PlanOptions(Options, frozen=True):
+    """The devices and the length that `plan` assumes. `bandwidth` is in bytes a second."""
+
+    device_memory: pydantic.ByteSize | None = Field(default=None, gt=0)
+    bandwidth: pydantic.ByteSize | None = Field(default=None, gt=0)
+    context: int | None = Field(default=None, ge=1, le=2**30)
 
 
 class DistillOptions(Options, frozen=True):

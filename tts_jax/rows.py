@@ -19,6 +19,12 @@ def gather_rows(values: Shaped[Array, "B N ..."], indices: Int[Array, "B ..."]) 
     return jax.vmap(lambda row, index: row[index])(values, indices)
 
 
+def resized(values: Shaped[Array, "..."], size: int, axis: int) -> Shaped[Array, "..."]:
+    """Cut short along `axis`, or padded there with zeros."""
+    padding = [(0, size - length if each == axis else 0, 0) for each, length in enumerate(values.shape)]
+    return jax.lax.pad(values, jnp.zeros((), values.dtype), padding)
+
+
 def next_slots(lengths: Int[Array, " B"], counts: Int[Array, " B"], width: int) -> Int[Array, "B W"]:
     """Where to append `counts` entries of a block. The rest point past any buffer, to be dropped."""
     offsets = jnp.arange(width)

@@ -14,8 +14,10 @@ from tests.support import tiny
 
 COMMIT = "a" * 40
 LOAD = """
-import sys, tts_jax
+import shutil, sys, tts_jax
+usage = shutil.disk_usage
 for name in sys.argv[1:]:
+    shutil.disk_usage = lambda path: usage(path)._replace(free=9 if "crowded" in name else 10**9)
     try:
         print(len(tts_jax.load_model(name)[1]))
     except tts_jax.CheckpointError as error:
@@ -74,9 +76,11 @@ def test_downloads_refusals_and_no_network(hub, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()
 
-    loaded, typo, gated, revision, invalid = load(
-        "org/model@main", "org/typo", "org/gated", "org/model@v9", "a b"
+    crowded, loaded, typo, gated, revision, invalid = load(
+        "org/crowded", "org/model@main", "org/typo", "org/gated", "org/model@v9", "a b"
     )
+    assert "of disk" in crowded
+    assert not list(tmp_path.glob("cache/*crowded/**/*.safetensors"))
     assert loaded == "21"
     assert not list(tmp_path.glob("cache/**/other.safetensors"))
     assert "org/typo was not found" in typo

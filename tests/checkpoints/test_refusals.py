@@ -90,6 +90,6 @@ def test_a_drafter_with_other_tokens_is_refused(target, tmp_path):
 def test_a_pair_too_big_for_the_device_is_refused_with_its_sizes(folder, drafter):
     tiny.edit_json(folder / "config.json", intermediate_size=2**32)
     with pytest.raises(
-        tts_jax.DeviceMemoryError, match=r"3072.0 GiB for .*model.* GiB for .*drafter.* has \d"
+        tts_jax.DeviceMemoryError, match=r"model in float32 with .*drafter.*weights 3072.0 GiB.* has \d"
     ):
         tts_jax.load(folder, drafter=drafter)

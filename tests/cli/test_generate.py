@@ -9,6 +9,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from tests.support import tiny
+from tts_jax.bench import grid
 from tts_jax.checkpoints.tensors import TensorFiles
 from tts_jax.cli import run_file, terminal
 from tts_jax.cli.main import app
@@ -63,8 +64,19 @@ def test_a_file_of_prompts(generate):
     assert [(a["id"], a["sample"], a["record"], len(a["logprobs"])) for a in answers] == [
         ("x", 0, {"gold": 1}, 12), ("x", 1, {"gold": 1}, 12), (1, 0, {}, 3), (1, 1, {}, 3),
     ]  # fmt: skip
+    assert "1/4 answers" in done.stderr
     assert answers[0]["token_ids"] != answers[1]["token_ids"]
     assert {a["acceptance_length"] for a in answers} == {1}
+
+
+def test_a_chat_takes_a_turn_from_each_line(target):
+    command = ["chat", "--model", str(target), "--max-tokens", "5", "--ignore-eos", "--json"]
+    done = CliRunner().invoke(app, command, input="\ufeffhi\r\n\nagain\n", catch_exceptions=False)
+    first, second = lines(done.stdout)
+    assert (first["turn"], first["prompt_tokens"], second["turn"]) == (0, len("<user:hi\nassistant:"), 1)
+    assert second["prompt_tokens"] == first["prompt_tokens"] + len(
+        f"{first['text']}\nuser:again\nassistant:".encode()
+    )
 
 
 def test_flags_override_a_run_file(generate):
@@ -141,7 +153,7 @@ def test_a_second_process_reuses_compiled_programs_and_needs_no_pytorch(target, 
     first, second = (
         subprocess.run(command, env=environment, capture_output=True, check=True) for _ in range(2)
     )
-    hit = b"cache hit for 'jit__rounds'"
+    hit = b"cache hit for 'jit_rounds'"
     assert (hit in first.stderr, hit in second.stderr) == (False, True)
     assert first.stdout == second.stdout
 
@@ -170,8 +182,10 @@ def test_every_option_is_in_the_manual_and_every_flag_is_an_option():
 def test_shipped_run_files_are_valid(path):
     if path.name.startswith("distill"):
         assert run_file.resolve_distill({"config": path, "kind": "dflash", "output": "new"}).minutes
+    elif path.name.startswith("bench"):
+        assert len(grid.expand(run_file.over_run_file({"config": path}, grid.KEYS))[1]) > 2
     else:
-        assert "model" in run_file.read_run_file(path)
+        assert run_file.resolve({"config": path}).engine.model_fields_set >= {"model"}
 
 
 def test_a_terminal_is_not_sent_escape_codes():

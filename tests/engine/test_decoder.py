@@ -147,7 +147,7 @@ def test_new_weights_between_rollouts_compile_nothing_and_keep_the_adapter(compi
 
 def test_rollout_under_jit_with_weights_sharded_over_two_devices(pair):
     decoder, weights = pair
-    mesh = jax.make_mesh((2,), ("tensor",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("tensor",))
     sharded = jax.device_put(weights, jax.NamedSharding(mesh, jax.P("tensor")))
     jitted = jax.jit(tts_jax.rollout, static_argnames=("decoder", "max_tokens"))
     result = jitted(decoder, sharded, KEY, *reference.padded(PROMPTS), GREEDY, max_tokens=40)

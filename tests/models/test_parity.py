@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 
 import tts_jax
-from tests.support import reference, tiny
+from tests.support import qwen, reference, tiny
 from tts_jax.models.block import Block
 from tts_jax.models.network import quantise
 
@@ -87,6 +88,35 @@ def test_variants_in_shards(overrides, tmp_path):
     built = tiny.model(**overrides)
     assert_parity(built, tiny.save(built, tmp_path, max_shard_size="20KB"), 1e-4)
     assert (tmp_path / "model.safetensors.index.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "fused", "overrides"),
+    [
+        ("qwen3_moe", False, {}),
+        ("qwen3_moe", True, {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("qwen3_5_text", False, {"tie_word_embeddings": True}),
+        ("qwen3_5_moe_text", False, {}),
+    ],
+)
+def test_experts_and_recurrent_layers(family, fused, overrides, tmp_path):
+    built = tiny.model(family, **overrides)
+    assert_parity(built, tiny.save(built, tmp_path, save_original_format=not fused), 1e-4)
+    names = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert any(name.endswith("gate_up_proj") for name in names) == fused
+
+
+def test_a_vision_language_checkpoint(hybrid):
+    assert_parity(hybrid.built, hybrid.folder, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", pytest.param("qwen3_moe", marks=pytest.mark.full)])
+def test_fp8_agrees_with_its_dequantised_weights(family, tmp_path):
+    folder = tiny.save(tiny.model(family), tmp_path / "fp8")
+    built = qwen.round_to_fp8(folder, tmp_path / "dequantised")
+    assert_parity(built, folder, 1e-4)
+    stored = tts_jax.load_model(folder)[1]["model.layers.0.mlp.experts.up_proj"]
+    assert stored.values.dtype == jnp.float8_e4m3fn
 
 
 def test_older_spelling_of_a_config(tmp_path):

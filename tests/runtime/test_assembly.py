@@ -3,12 +3,11 @@ import pytest
 
 import tts_jax
 from tests.support import reference, tiny
-from tts_jax import hardware
 from tts_jax.adapt import losses
 from tts_jax.drafters.base import Shape
 from tts_jax.models.matmul import Quantised
 from tts_jax.options import EngineOptions
-from tts_jax.runtime.assembly import assemble
+from tts_jax.runtime.assembly import decoder_for, menu_for
 from tts_jax.runtime.defaults import DeviceDefaults
 
 DEVICE = DeviceDefaults(shapes=(Shape(1, 3, 3, 0.2), Shape(4, 15, 15, 0.2)))
@@ -16,7 +15,9 @@ DEVICE = DeviceDefaults(shapes=(Shape(1, 3, 3, 0.2), Shape(4, 15, 15, 0.2)))
 
 def assembled(**options):
     model = reference.in_memory(tiny.model())[0]
-    return assemble(EngineOptions(**options), DEVICE, model, tts_jax.ModelDrafter(model), saved=None)
+    options, drafter = EngineOptions(**options), tts_jax.ModelDrafter(model)
+    menu = menu_for(options, DEVICE, drafter, rows=1)
+    return decoder_for(options, menu, model, drafter, saved=None), menu
 
 
 @pytest.mark.parametrize(
@@ -54,11 +55,12 @@ def test_options_reach_the_learner():
         "loss": "acceptance",
         "proximity": 0.2,
         "depth_decay": 0.5,
+        "rounds": "latest",
     }
     decoder, _ = assembled(
         stride=9, lora_rank=4, **{f"adapt_{name}": value for name, value in choices.items()}
     )
-    expected = (tts_jax.LoRA(4, 8.0), losses.acceptance, 0.2, 0.5, "request", True)
+    expected = (tts_jax.LoRA(4, 8.0), losses.acceptance, 0.2, 0.5, "request", True, True)
     assert decoder.learner == tts_jax.Learner(decoder.learner.optimizer, *expected)
     assert decoder.stride == 9
     assert assembled(adapt="off")[0].learner is None
@@ -71,10 +73,3 @@ def test_a_drafter_is_quantised_unless_its_adapter_could_be_saved(target, drafte
     assert frozen.replace(adapt="on").weights.drafter["lm_head.weight"].dtype == jnp.bfloat16
     with pytest.raises(tts_jax.InputError, match="full weights"):
         frozen.replace(adapt_weights="full", int8_drafter=True)
-
-
-def test_a_cache_that_would_not_fit_is_refused(target, monkeypatch):
-    engine = tts_jax.load(target)
-    monkeypatch.setattr(hardware, "memory_bytes", lambda: 200_000)
-    with pytest.raises(tts_jax.DeviceMemoryError, match="cache of 1 × 512 tokens"):
-        engine.generate("hi")

@@ -9,12 +9,14 @@ import tts_jax
 from tests.engine.test_law import FILTERED, PROMPT, law, small
 from tests.support import reference, tiny
 from tts_jax.drafters.base import Shape
+from tts_jax.options import GenerationOptions
 from tts_jax.planning.plan import Menu, Plan, Work
 from tts_jax.progress import silent
 from tts_jax.runtime import defaults
+from tts_jax.runtime.answer import Answer
 from tts_jax.runtime.batch import Batch
 from tts_jax.runtime.programs import Programs
-from tts_jax.runtime.request import Request
+from tts_jax.runtime.request import Request, Terms
 from tts_jax.runtime.worker import Setup
 
 CPU = defaults.DeviceDefaults(prefill_chunk=4, runs_ahead=False)
@@ -29,9 +31,6 @@ class Scripted:
     def __init__(self, choose):
         self.choose, self.counts = choose, []
 
-    def start_batch(self):
-        pass
-
     def plan(self):
         return self.choose(self.counts)
 
@@ -40,14 +39,17 @@ class Scripted:
 
 
 def decode(setup, choose, seeds, prompt, max_tokens, settings):
-    sampling = {**defaults.SAMPLING, **settings}
-    requests = [Request(None, 0, prompt, seed, sampling, max_tokens, [], [], False, {}) for seed in seeds]
-    batch = Batch(setup, Scripted(choose), requests, len(requests), None)
-    batch.prefill()
-    infos = [info.rounds for info in batch.steps()]
-    tokens = np.concatenate([info.tokens[0] for info in infos], axis=1)
-    kept = np.concatenate([np.arange(x.tokens.shape[-1]) < x.counts[0, :, None] for x in infos], axis=1)
-    return tokens[kept].reshape(len(requests), -1), [info.counts[0] for info in infos]
+    planner, words = Scripted(choose), tiny.tokenizer().backend_tokenizer
+    terms = [Terms(GenerationOptions(seed=seed), {**defaults.SAMPLING, **settings}, [], {}) for seed in seeds]
+    answers = [
+        Answer(Request(None, 0, each, np.array(prompt, np.int32), max_tokens, 0), words) for each in terms
+    ]
+    batch = Batch(setup, planner, answers[0].request.sampling, len(seeds), 64, None)
+    for row, answer in enumerate(answers):
+        batch.start(row, answer)
+    while batch.answers:
+        batch.step()
+    return np.array([answer.token_ids for answer in answers]), planner.counts
 
 
 def set_up(target, drafter, **options):
@@ -78,13 +80,15 @@ def test_a_drafter_catches_up_after_plain_rounds():
         return PLAIN if len(counts) % 11 < 10 else NARROW
 
     setup = set_up(tiny.model(), tiny.model())
-    (text,), counts = decode(setup, choose, [0], [1, 2, 3], 36, {"temperature": 0})
+    (text,), counts = decode(setup, choose, [0], [1, 2, 3], 37, {"temperature": 0})
     reference.assert_greedy(tiny.model(), [1, 2, 3], text.tolist())
-    assert np.ravel(counts).tolist() == ([1] * 10 + [2]) * 3
+    assert counts[:-1] == ([1] * 10 + [2]) * 3
 
 
 def test_auto_trains_a_mismatched_drafter_through_the_whole_engine(target, tmp_path):
-    engine = tts_jax.load(target, drafter=tiny.save(tiny.model(noise=0.5), tmp_path), learning_rate=3e-3)
+    engine = tts_jax.load(
+        target, drafter=tiny.save(tiny.model(noise=0.5), tmp_path), learning_rate=3e-3, batch_size=1
+    )
     options = {"temperature": 0.5, "seed": 0, "max_tokens": 220, "ignore_eos": True}
     stats = [result.stats for result in engine.generate(["a"] * 6, **options)]
     frozen = [result.stats for result in engine.replace(adapt="off").generate(["a"] * 6, **options)]

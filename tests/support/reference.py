@@ -16,7 +16,8 @@ import tts_jax
 def in_memory(built, dtype=jnp.float32):
     """A transformers model as ours, without going through files."""
     tensors = {name: jnp.asarray(tensor.numpy(), dtype) for name, tensor in built.state_dict().items()}
-    return tts_jax.LanguageModel.from_config(built.config.to_dict()), tensors
+    model = tts_jax.LanguageModel.from_config(built.config.to_dict())
+    return model, model.arrange(tensors)
 
 
 def speculating(target, drafter, dtype=jnp.float32, **options):

@@ -15,8 +15,22 @@ TEMPLATE = (
 )
 
 
-def model(family="llama", *, seed=0, noise=0.0, **overrides):
-    """Norms and biases are random too: at their initial values, a swapped one would go unseen."""
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+FAMILIES = {
+    "qwen3_moe": {**_EXPERTS, "norm_topk_prob": True},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 40},
+}
+
+
+def config(family, **overrides):
     sizes = {
         "vocab_size": 256,
         "hidden_size": 32,
@@ -29,8 +43,12 @@ def model(family="llama", *, seed=0, noise=0.0, **overrides):
         "bos_token_id": START,
         "eos_token_id": END,
     }
-    config = transformers.AutoConfig.for_model(family, **{**sizes, **overrides})
-    return randomise(transformers.AutoModelForCausalLM.from_config(config), seed, noise)
+    return transformers.AutoConfig.for_model(family, **{**sizes, **FAMILIES.get(family, {}), **overrides})
+
+
+def model(family="llama", *, seed=0, noise=0.0, **overrides):
+    """Norms and biases are random too: at their initial values, a swapped one would go unseen."""
+    return randomise(transformers.AutoModelForCausalLM.from_config(config(family, **overrides)), seed, noise)
 
 
 def randomise(built, seed, noise=0.0):
@@ -40,7 +58,8 @@ def randomise(built, seed, noise=0.0):
         values = torch.randn(weight.shape, generator=own)
         values += noise * torch.randn(weight.shape, generator=disturbance)
         if weight.ndim == 1:
-            weight.copy_(0.3 * values + ("norm" in name))
+            # A zero-centred norm starts at 0, and any other at 1.
+            weight.copy_(0.3 * values + ("norm" in name and bool(weight.any())))
         else:
             weight.copy_(values * weight.shape[1] ** -0.5 * (3 if "embed" in name or "head" in name else 1))
     return built

@@ -1,6 +1,7 @@
 """One optimiser step on the examples of S rounds."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -82,6 +83,7 @@ class Learner:
         depth_decay: Gives w, in place of the drafter's own.
         scope: "run" shares one adapter between all rows; "request" gives each row a fresh one.
         pipelined: Whether an update is first used one period later, so that nothing waits for it.
+        latest_only: Whether an update learns from the last of its rounds alone, as in the paper.
     """
 
     optimizer: optax.GradientTransformation | None = clipped_adam(LoRA.learning_rate)  # noqa: RUF009
@@ -91,6 +93,7 @@ class Learner:
     depth_decay: float | None = None
     scope: Literal["run", "request"] = "run"
     pipelined: bool = False
+    latest_only: bool = False
 
     def init(self, weights: Weights, batch: int) -> Adapter:
         count = batch if self.scope == "request" else 1
@@ -146,6 +149,8 @@ class Learner:
         """Steps each adapter that has examples, unless its result is not finite."""
         optimizer = self.optimizer
         assert optimizer is not None, "a frozen adapter has no update"
+        if self.latest_only:
+            examples = jax.tree.map(lambda x: x[-1:], examples)
         taught = (examples.importance > 0).any((0, 2))
         shared = self.scope == "run"
 
@@ -168,3 +173,8 @@ class Learner:
         published = adapter.parameters if self.pipelined else parameters
         served = self.trains.serve(published, weights.drafter_tensors)
         return Adapter(parameters, served, state), UpdateInfo(losses, applied & taught, agreement)
+
+
+@functools.partial(jax.jit, static_argnames=("learner", "batch"))
+def fresh_adapter(weights: Weights, *, learner: Learner, batch: int) -> Adapter:
+    return learner.init(weights, batch)

@@ -10,13 +10,13 @@ import typer
 
 from tts_jax import api
 from tts_jax.bench import adaptation, costs, planner, rules
+from tts_jax.bench.grid import OWN_PROMPTS
 from tts_jax.options import DEFAULT_MODEL, GenerationOptions
 from tts_jax.runtime import defaults
 from tts_jax.text.prompts import read_prompts
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 _DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -24,7 +24,7 @@ _DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def compare_decoding(
     model: str = DEFAULT_MODEL,
     drafter: str = _DRAFTER,
-    prompts: Path = _PROMPTS,
+    prompts: Path = OWN_PROMPTS,
     count: Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")] = 6,
     temperature: Annotated[list[float], typer.Option(help="Repeats.")] = [0, 0.7],  # noqa: B006
     max_tokens: int = 128,
@@ -54,7 +54,7 @@ def measure_costs(
 def compare_adaptation(
     model: str = DEFAULT_MODEL,
     drafter: str = _DRAFTER,
-    prompts: Path = _PROMPTS,
+    prompts: Path = OWN_PROMPTS,
     temperature: float = 0,
     max_tokens: int = 256,
     draft_length: int = 5,
@@ -68,7 +68,7 @@ def compare_adaptation(
 def compare_rules(
     model: str = DEFAULT_MODEL,
     drafter: str = _DRAFTER,
-    prompts: Path = _PROMPTS,
+    prompts: Path = OWN_PROMPTS,
     temperature: Annotated[float, typer.Option(min=0.01)] = 0.7,
     max_tokens: int = 192,
     drafts: int = 3,
@@ -92,7 +92,7 @@ def time_rules(
 def sweep_settings(
     model: str = DEFAULT_MODEL,
     drafter: str = _DRAFTER,
-    prompts: Annotated[Path, typer.Option(help="Records are grouped by their field `kind`.")] = _PROMPTS,
+    prompts: Annotated[Path, typer.Option(help="Records are grouped by their field `kind`.")] = OWN_PROMPTS,
     temperature: Annotated[list[float], typer.Option(help="Repeats.")] = [0, 0.7],  # noqa: B006
     max_tokens: int = 128,
 ) -> None:
@@ -104,7 +104,7 @@ def sweep_settings(
 def compare_drafters(
     model: str = DEFAULT_MODEL,
     drafter: str = _DRAFTER,
-    prompts: Path = _PROMPTS,
+    prompts: Path = OWN_PROMPTS,
     count: Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")] = 2,
     max_tokens: int = 256,
 ) -> None:

@@ -1,7 +1,5 @@
 """What Test-Time Speculation does to acceptance length."""
 
-import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,10 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import safetensors.numpy
 
 from tts_jax.api import Engine
 from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.checkpoints.export import write_checkpoint
 from tts_jax.text.prompts import Record
 
 
@@ -21,8 +19,8 @@ def compare(
 ) -> Iterator[dict[str, Any]]:
     """Frozen against adapting, for the engine's drafter and for a copy less a third of its layers."""
     with tempfile.TemporaryDirectory() as folder:
-        write_pruned(Checkpoint(engine.drafter_name), Path(folder))
-        for name, drafter in {"pruned": folder, "as published": engine.drafter_name}.items():
+        write_pruned(Checkpoint(engine.drafter_name), pruned := Path(folder, "pruned"))
+        for name, drafter in {"pruned": pruned, "as published": engine.drafter_name}.items():
             frozen = None
             for adapt in ("off", "on"):
                 # A frozen drafter accepts the same in a batch, which is quicker.
@@ -55,12 +53,9 @@ def write_pruned(checkpoint: Checkpoint, folder: Path) -> None:
         prefix = f"model.layers.{layer}."
         for name in filter(lambda name: name.startswith(prefix), tensors):
             pruned[f"model.layers.{place}.{name.removeprefix(prefix)}"] = tensors[name]
-    safetensors.numpy.save_file(pruned, folder / "model.safetensors")
-
     config = {
         **checkpoint.source.read_json("config.json"),
         "num_hidden_layers": len(kept),
         "layer_types": None,
     }
-    (folder / "config.json").write_text(json.dumps(config))
-    shutil.copy(checkpoint.source.path("tokenizer.json"), folder)
+    write_checkpoint(folder, config, pruned, [checkpoint.tokenizer_file()])

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from tts_jax import hardware
 from tts_jax.adapt.learner import Learner
+from tts_jax.bench import shapes
 from tts_jax.drafters.base import Weights
 from tts_jax.drafters.model import ModelDrafter
 from tts_jax.engine.compose import decoder
@@ -19,23 +20,7 @@ from tts_jax.engine.state import State, Status
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.sampling import Sampling
 
-
-def _qwen3(hidden: int, inner: int, layers: int, heads: int, *, tied: bool) -> LanguageModel:
-    return LanguageModel.from_config({
-        "model_type": "qwen3",
-        "vocab_size": 151_936,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-        "rope_theta": 1e6,
-        "tie_word_embeddings": tied,
-    })  # fmt: skip
-
-
-QWEN3_8B = _qwen3(4096, 12_288, 36, 32, tied=False)
-QWEN3_600M = _qwen3(1024, 3072, 28, 16, tied=True)
+QWEN3_8B, QWEN3_600M = map(LanguageModel.from_config, (shapes.QWEN3_8B, shapes.QWEN3_600M))
 QWEN3_SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95).shortlisted()
 
 

@@ -65,7 +65,7 @@ def _our_arm(engine: Engine, records: Sequence[Record]) -> Arm:
 
 def _peer_arms(engine: Engine, records: Sequence[Record], settings: Sequence[str]) -> dict[str, Arm]:
     """Each setting of transformers, in whichever dtype a short trial shows to be faster for it."""
-    prompts = [request.tokens for request in engine.prepare(records, GenerationOptions())]
+    prompts = [request.tokens.tolist() for request in engine.prepare(records, GenerationOptions())]
     peers = [peer.Peer(engine.options.model, engine.drafter_name, dtype) for dtype in peer.DTYPES]
 
     def decode(each: peer.Peer, setting: str, place: int, temperature: float, cap: int) -> tuple[int, float]:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,19 +12,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jaxtyping import Array, Float
 
 from tts_jax import verify
 from tts_jax.api import Engine
 from tts_jax.bench import adaptation, recorded
 from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.checkpoints.export import write_checkpoint
 from tts_jax.drafters.base import Shape
 from tts_jax.options import GenerationOptions
 from tts_jax.planning.plan import Work
 from tts_jax.runtime.answer import Stats
 from tts_jax.runtime.cost_table import CostTable
-from tts_jax.runtime.request import stack_sampling
 from tts_jax.text.prompts import Record
 from tts_jax.verify.greedy_block import Modifications
 
@@ -71,9 +69,9 @@ def sweep(
 def drafters(engine: Engine, records: Sequence[Record], max_tokens: int) -> Iterator[dict[str, Any]]:
     """What the default makes of a good drafter, a mismatched one and a useless one."""
     checkpoint = Checkpoint(engine.drafter_name)
-    with tempfile.TemporaryDirectory() as pruned, tempfile.TemporaryDirectory() as useless:
-        adaptation.write_pruned(checkpoint, Path(pruned))
-        _write_random(checkpoint, Path(useless))
+    with tempfile.TemporaryDirectory() as folder:
+        adaptation.write_pruned(checkpoint, pruned := Path(folder, "pruned"))
+        _write_random(checkpoint, useless := Path(folder, "useless"))
         names = {"none": "none", "random weights": useless, "pruned": pruned, "ngram": "ngram"}
         arms = {name: engine.replace(drafter=drafter) for name, drafter in names.items()}
         runs = _interleaved({**arms, "as published": engine}, records, max_tokens=max_tokens, ignore_eos=True)
@@ -111,7 +109,7 @@ def _predicted_speeds(
     scores = list(
         recorded.record(engine, records, options, Shape(drafts, length, drafts * length), score, len(grid))
     )
-    costs = CostTable(engine.setup, stack_sampling(engine.prepare(records[:1], options)), capacity=512)
+    costs = CostTable(engine.setup, engine.prepare(records[:1], options)[0].sampling, size=1, capacity=512)
     seconds = np.array([costs.round(Work(shape, engine.setup.menu.chunk)).fixed for shape in grid])
     return {
         kind: np.concatenate([x for x, own in zip(scores, kinds, strict=True) if own == kind]).mean(0)
@@ -137,6 +135,5 @@ def _expected_tokens(
 
 def _write_random(checkpoint: Checkpoint, folder: Path) -> None:
     tensors = checkpoint.model.random_tensors(jax.random.key(0), jnp.bfloat16)
-    safetensors.numpy.save_file(jax.device_get(dict(tensors)), folder / "model.safetensors")
-    for name in ("config.json", "tokenizer.json"):
-        shutil.copy(checkpoint.source.path(name), folder)
+    config = checkpoint.source.read_json("config.json")
+    write_checkpoint(folder, config, jax.device_get(dict(tensors)), [checkpoint.tokenizer_file()])

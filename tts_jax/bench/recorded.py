@@ -13,7 +13,6 @@ from tts_jax import verify
 from tts_jax.api import Engine
 from tts_jax.drafters.base import Shape
 from tts_jax.options import GenerationOptions
-from tts_jax.runtime.request import stack_sampling
 from tts_jax.text.prompts import Record
 from tts_jax.tree import Tree
 from tts_jax.verify.greedy_block import Modifications
@@ -75,15 +74,16 @@ def record(
     )
     step = jax.jit(lambda weights, state: decoder.step(weights, state)[0], donate_argnums=1)
     requests = engine.prepare(records, options)
-    width = engine.setup.device.prefill_chunk
-    capacity = max(len(each.tokens) + each.max_tokens for each in requests) + shape.nodes
+    width, capacity = (
+        max(len(each.tokens) for each in requests),
+        max(each.reach for each in requests) + shape.nodes,
+    )
     for request in requests:
-        keys = jax.random.wrap_key_data(jnp.asarray(request.key_data[None]))
-        state = decoder.empty(engine.weights, keys, stack_sampling([request]), capacity)
-        for start in range(0, len(request.tokens), width):
-            piece = request.tokens[start : start + width]
-            tokens = jnp.array([[*piece, *[0] * (width - len(piece))]])
-            state = decoder.extend(engine.weights, state, tokens, jnp.array([len(piece)]))
+        keys, size = jax.random.wrap_key_data(jnp.asarray(request.key_data)), len(request.tokens)
+        tokens = np.pad(request.tokens, (0, width - size))[None]
+        state = decoder.init(
+            engine.weights, keys, tokens, np.array([size]), request.sampling, capacity=capacity
+        )
         scores = []
         while (state := step(engine.weights, state)).live[0]:
             scores.append(np.array(state.rule.scores[0]))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 import pydantic
 
@@ -65,11 +66,11 @@ class SavedAdapter:
         return cls(folder, manifest)
 
     def parameters(self, drafter_tensors: Tensors) -> Tensors:
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        """On the host."""
         expected = jax.eval_shape(self.manifest.trains.fresh, drafter_tensors)
-        expected = jax.tree.map(lambda shape: shape.update(sharding=here), expected)
+        expected = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), expected)
         try:
-            with ocp.StandardCheckpointer() as checkpointer:
+            with _checkpointer() as checkpointer:
                 return checkpointer.restore(self.folder.resolve(), expected)
         except Exception as error:  # TensorStore's failures have no common type.
             raise CheckpointError(f"the adapter {self.folder} is damaged: {error!s:.200}") from error
@@ -78,17 +79,24 @@ class SavedAdapter:
 def save(folder: Path, parameters: Tensors, manifest: Manifest) -> None:
     """Writes a new folder, which appears whole or not at all."""
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             checkpointer.save(folder.resolve(), parameters, custom_metadata=manifest.model_dump(mode="json"))
     except (OSError, ValueError) as error:
         raise CheckpointError(f"cannot save the adapter to {folder}: {error}") from error
+
+
+def _checkpointer() -> ocp.StandardCheckpointer:
+    """One that waits for no other process."""
+    alone = jax.process_index()
+    options = ocp.options.MultiprocessingOptions(alone, {alone}, barrier_sync_key_prefix=f"process {alone}")
+    return ocp.StandardCheckpointer(multiprocessing_options=options)
 
 
 def _read_manifest(folder: Path) -> Manifest:
     if not folder.is_dir():
         raise CheckpointError("there is no such folder")
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             stored: dict[str, Any] = checkpointer.metadata(folder.resolve()).custom_metadata or {}
     except (OSError, ValueError, KeyError) as error:
         raise CheckpointError(f"it is damaged, or was not saved by tts-jax ({error})") from error

@@ -1,18 +1,23 @@
 """A model as published: its structure, its generation defaults and its weights."""
 
+import copy
 import functools
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from tts_jax.checkpoints.source import Source
-from tts_jax.checkpoints.tensors import TensorFiles
+from tts_jax.checkpoints.source import SENTENCEPIECE_FILE, Source
+from tts_jax.checkpoints.tensors import TensorFiles, stored_names
 from tts_jax.drafters.neural import NeuralDrafter
 from tts_jax.drafters.pairing import drafter_for
 from tts_jax.errors import CheckpointError, naming, validated
+from tts_jax.models.config import text_part
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.models.network import Tensors, quantise
+from tts_jax.models.mtp import MtpModel
+from tts_jax.models.network import Tensors
 from tts_jax.models.recognition import recognise
 from tts_jax.options import SamplingOptions
 from tts_jax.progress import Progress, silent
@@ -23,11 +28,11 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.source = source = Source.find(name)
-        self.name = source.name
+        self.name = self.role = source.name
         self._config = source.read_json("config.json")
         has_defaults = source.has("generation_config.json")
         self._generation = source.read_json("generation_config.json") if has_defaults else {}
-        self._tensors: dict[tuple[jnp.dtype, bool], Tensors] = {}
+        self._tensors: dict[tuple[jnp.dtype, Mesh | None, bool], Tensors] = {}
         with naming(self.name):
             self.model = recognise(self._config)
             self.sampling = _sampling_defaults(self._generation)
@@ -41,12 +46,39 @@ class Checkpoint:
         return self.model
 
     @property
+    def as_drafter(self) -> "Checkpoint":
+        """Itself or, for a model with recurrent layers, the MTP head that it holds."""
+        return self._mtp_head if self.model.config.recurrent_layers else self
+
+    @functools.cached_property
+    def _mtp_head(self) -> "Checkpoint":
+        head = copy.copy(self)
+        vars(head).pop("files", None)
+        head.model, head.role, head._tensors = (
+            MtpModel.of(self.model.config),
+            f"the MTP head of {self.name}",
+            {},
+        )
+        return head
+
+    def has_mtp(self, fetches: bool) -> bool:
+        """Fine-tunes often lose the head that their config still names."""
+        if not self.model.config.recurrent_layers:
+            return False
+        if (names := stored_names(self.source, fetches)) is None:
+            return bool(text_part(self._config).get("mtp_num_hidden_layers"))
+        return any(name.startswith(MtpModel.stored_prefix) for name in names)
+
+    @property
     def stored_dtype(self) -> str | None:
-        return self._config.get("dtype") or self._config.get("torch_dtype")
+        config = text_part(self._config)
+        return config.get("dtype") or config.get("torch_dtype")
 
     @property
     def end_tokens(self) -> set[int]:
-        named = [config.get("eos_token_id") for config in (self._config, self._generation)]
+        named = [
+            config.get("eos_token_id") for config in (self._config, text_part(self._config), self._generation)
+        ]
         listed = (ids if isinstance(ids, list) else [ids] for ids in named)
         return {token for ids in listed for token in ids if isinstance(token, int)}
 
@@ -54,31 +86,47 @@ class Checkpoint:
     def files(self) -> TensorFiles:
         return TensorFiles(self.source, self.model)
 
-    def tensors(self, dtype: DTypeLike, progress: Progress = silent, *, int8: bool = False) -> Tensors:
-        """The weights on the default device. Each form of them is read once, and then shared."""
-        form = (jnp.dtype(dtype), int8)
+    def tokenizer_file(self) -> Path:
+        if not self.source.has("tokenizer.json"):
+            self.source.fetch([SENTENCEPIECE_FILE])
+            if self.source.has(SENTENCEPIECE_FILE):
+                return self.source.path(SENTENCEPIECE_FILE)
+        return self.source.path("tokenizer.json")
+
+    def tensors(
+        self, dtype: DTypeLike, progress: Progress = silent, mesh: Mesh | None = None, *, int8: bool = False
+    ) -> Tensors:
+        """The weights on `mesh`, or on the default device. Each form is read once, and then shared."""
+        form = (jnp.dtype(dtype), mesh, int8)
         if form not in self._tensors:
             files = self.files
-            with progress(f"Loading {self.name}") as advance:
-                tensors = files.read(dtype, advance)
-                self._tensors[form] = quantise(tensors) if int8 else tensors
+            with progress(f"Loading {self.role}") as advance:
+                self._tensors[form] = files.read(dtype, advance, mesh, int8)
         return self._tensors[form]
 
 
-def load_model(name: str, dtype: DTypeLike = jnp.bfloat16) -> tuple[LanguageModel, Tensors]:
+def load_model(
+    name: str, dtype: DTypeLike = jnp.bfloat16, *, mesh: Mesh | None = None, int8: bool = False
+) -> tuple[LanguageModel, Tensors]:
     """A model and its tensors for the pure functions, from a Hub id or a folder."""
     checkpoint = Checkpoint(str(name))
-    return checkpoint.language_model, checkpoint.tensors(dtype)
+    return checkpoint.language_model, checkpoint.tensors(dtype, mesh=mesh, int8=int8)
 
 
 def load_drafter(
-    name: str, target: LanguageModel, dtype: DTypeLike = jnp.bfloat16, *, window: int | None = None
+    name: str,
+    target: LanguageModel,
+    dtype: DTypeLike = jnp.bfloat16,
+    *,
+    window: int | None = None,
+    mesh: Mesh | None = None,
+    int8: bool = False,
 ) -> tuple[NeuralDrafter, Tensors]:
-    """A drafter of any kind and its tensors, for the pure functions."""
-    checkpoint = Checkpoint(str(name))
-    with naming(checkpoint.name):
+    """A drafter of any kind and its tensors, for the pure functions. A Qwen3.5 gives its MTP head."""
+    checkpoint = Checkpoint(str(name)).as_drafter
+    with naming(checkpoint.role):
         drafter = drafter_for(target, checkpoint.model, window=window)
-    return drafter, checkpoint.tensors(dtype)
+    return drafter, checkpoint.tensors(dtype, mesh=mesh, int8=int8)
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> SamplingOptions:

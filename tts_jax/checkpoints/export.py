@@ -8,14 +8,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from tts_jax.checkpoints.adapters import SavedAdapter
 from tts_jax.checkpoints.checkpoint import Checkpoint
-from tts_jax.checkpoints.source import TEXT_FILES
+from tts_jax.checkpoints.source import SENTENCEPIECE_FILE, TEXT_FILES
 from tts_jax.errors import CheckpointError, InputError
+from tts_jax.models import layout
 
 
 def export(drafter: str | Path, adapter: str | Path, output: str | Path) -> None:
@@ -26,19 +28,25 @@ def export(drafter: str | Path, adapter: str | Path, output: str | Path) -> None
     output = Path(output).expanduser()
     if os.path.lexists(output):
         raise InputError(f"{output} exists already; remove it or choose another name")
-    checkpoint = Checkpoint(str(drafter))
+    checkpoint = Checkpoint(str(drafter)).as_drafter
+    if checkpoint.model.config.weight_block_size:
+        raise CheckpointError(f"{checkpoint.role} is in FP8, into which an adapter cannot be merged")
     saved, source = SavedAdapter.open(Path(adapter).expanduser(), None, checkpoint), checkpoint.source
     stored = dict(checkpoint.files.as_stored())
-    own = {name: tensor for key, tensor in stored.items() if (name := checkpoint.model.own_name(key))}
+    own = checkpoint.model.arrange(stored)
     merged = saved.manifest.trains.merge(saved.parameters(own), own)
+    fused = any(key.endswith("gate_up_proj") for key in stored)
+    merged = layout.published(checkpoint.model.config, jax.device_get(dict(merged)), fused)
     for key, tensor in stored.items():
         if (name := checkpoint.model.own_name(key)) and name in merged:
-            stored[key] = np.asarray(merged[name]).astype(tensor.dtype)
+            stored[key] = merged[name].astype(tensor.dtype)
 
     # Other engines run the code that a checkpoint's auto_map names. It is only copied here.
     source.fetch(["*.py"])
     beside = [
-        source.folder / name for name in (*TEXT_FILES, *checkpoint.model.extra_files) if source.has(name)
+        source.folder / name
+        for name in (*TEXT_FILES, SENTENCEPIECE_FILE, *checkpoint.model.extra_files)
+        if source.has(name)
     ]
     write_checkpoint(output, source.read_json("config.json"), stored, [*beside, *source.folder.glob("*.py")])
 

@@ -1,7 +1,9 @@
 """Where a checkpoint's files are: a folder, or one commit of a repository on the Hub."""
 
+import contextlib
 import dataclasses
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import disable_progress_bars
 
-from tts_jax.errors import CheckpointError
+from tts_jax.errors import CheckpointError, gibibytes
 
 TEXT_FILES = (
     "generation_config.json",
@@ -19,6 +21,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+SENTENCEPIECE_FILE = "tokenizer.model"
 _SMALL_FILES = ("config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json", *TEXT_FILES)
 
 
@@ -40,13 +43,27 @@ class Source:
             raise CheckpointError(f"{name} is not a folder; give the one that holds config.json")
         repository, _, revision = name.partition("@")
         with disable_progress_bars():
-            folder = _download(repository, revision or None, _SMALL_FILES)
+            folder = Path(_download(repository, revision or None, _SMALL_FILES))
         return cls(repository, folder, folder.name)
 
     def fetch(self, files: Sequence[str]) -> None:
         """Downloads whichever of `files` the repository has and the local cache lacks."""
-        if self.commit and not all((self.folder / file).exists() for file in files):
-            _download(self.name, self.commit, files)
+        if not self.commit or all((self.folder / file).exists() for file in files):
+            return
+        listed = []
+        # If the Hub cannot list them, the download itself says why.
+        with disable_progress_bars(), contextlib.suppress(CheckpointError):
+            listed = _download(self.name, self.commit, files, dry_run=True)
+        size, free = (
+            sum(x.file_size or 0 for x in listed if x.will_download),
+            shutil.disk_usage(self.folder).free,
+        )
+        if size > free:
+            raise CheckpointError(
+                f"{self.name} needs {gibibytes(size)} of disk, but {self.folder} has {gibibytes(free)} free; "
+                "make room, or set HF_HOME to a folder on another disk"
+            )
+        _download(self.name, self.commit, files)
 
     def path(self, file: str) -> Path:
         if not (self.folder / file).is_file():
@@ -66,9 +83,11 @@ class Source:
         return contents
 
 
-def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
+def _download(repository: str, revision: str | None, files: Sequence[str], dry_run: bool = False) -> Any:
     try:
-        return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=[*files]))
+        return huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=[*files], dry_run=dry_run
+        )
     except (OSError, hub_errors.HFValidationError) as error:
         raise CheckpointError(_explain(error, repository, revision)) from error
 

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's weights, one tensor at a time."""
+"""Reads a checkpoint's weights, one tensor at a time, and only the slices that this process holds."""
 
 import hashlib
 import math
@@ -10,84 +10,152 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from tts_jax.checkpoints.files import open_tensors
+from tts_jax.checkpoints.files import OnDisk, tensors_in
 from tts_jax.checkpoints.source import Source
 from tts_jax.errors import CheckpointError, naming
-from tts_jax.models.network import INTEGER_TENSORS, Network, Tensors
+from tts_jax.models import layout, sharding
+from tts_jax.models.matmul import BlockScaled
+from tts_jax.models.network import INTEGER_TENSORS, Network, Tensors, is_matrix, quantised
 from tts_jax.progress import Advance
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+_FLOAT_TYPES, _FP8 = ("F64", "F32", "F16", "BF16"), "F8_E4M3"
+_SCALES = "_scale_inv"
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class TensorFiles:
     """A checkpoint's weights: downloaded and checked against its model, but not yet read."""
 
     def __init__(self, source: Source, model: Network[Any]) -> None:
-        self._source, self._model = source, model
-        self._main_files = _fetch_main_files(source)
+        self._model = model
+        self._stored = {
+            name: x for file in _fetch_main_files(source) for name, x in tensors_in(source, file).items()
+        }
         source.fetch(model.extra_files)
-
-        self._file_of: dict[str, str] = {}
-        self._stored_as: dict[str, str] = {}
-        shapes = {}
-        for file in (*self._main_files, *model.extra_files):
-            with open_tensors(source, file) as reader:
-                for stored, (kind, shape) in reader.headers().items():
-                    self._file_of[stored] = file
-                    if name := model.own_name(stored):
-                        self._stored_as[name], shapes[name] = stored, shape
-                    if name in model.shapes.keys() - INTEGER_TENSORS and kind not in _FLOAT_TYPES:
-                        raise CheckpointError(
-                            f"{source.name}: {name} is quantised as {kind}, which is not supported"
-                        )
+        extras = {name: x for file in model.extra_files for name, x in tensors_in(source, file).items()}
+        own = {name: x for stored, x in (self._stored | extras).items() if (name := model.own_name(stored))}
         with naming(source.name):
-            model.check(shapes)
+            scaled = _with_scales(own, model.config.weight_block_size)
+            self._tensors = layout.arranged(model.config, scaled, OnDisk.cut, OnDisk.stack)
+            model.check({name: tensor.shape for name, tensor in self._tensors.items()})
             self._check_tied_head()
 
-    def read(self, dtype: DTypeLike, advance: Advance) -> Tensors:
-        """The host holds two tensors at a time: one being read, and one on its way to the device."""
-        total = sum(math.prod(self._model.shapes[name]) for name in self._stored_as)
+    def read(self, dtype: DTypeLike, advance: Advance, mesh: jax.sharding.Mesh | None, int8: bool) -> Tensors:
+        """The host holds two tensors at a time: one being read, and one on its way to the devices."""
+        tensors = {name: _divisible(x, mesh) for name, x in self._tensors.items()}
+        places = sharding.shardings(mesh, tensors, self._model.config) if mesh else None
+        total = sum(math.prod(tensor.shape) for tensor in tensors.values())
 
-        def read_one(name: str) -> jax.Array:
-            tensor = self._read(self._stored_as[name])
-            advance(tensor.size / total)
-            tensor = tensor.astype(np.int32 if name in INTEGER_TENSORS else dtype, copy=False)
-            return jax.device_put(tensor).block_until_ready()
+        def read_one(name: str) -> Any:
+            def load(part: OnDisk, place: Any = None) -> jax.Array:
+                wanted = np.int32 if name in INTEGER_TENSORS else None if part.kind == _FP8 else dtype
+                if place is None:
+                    return jax.device_put(_owned(part.read(), wanted))
+                return jax.make_array_from_callback(
+                    part.shape, place, lambda at: _owned(part.read(at or ()), wanted)
+                )
 
+            advance(math.prod(tensors[name].shape) / total)
+            return jax.block_until_ready(
+                jax.tree.map(load, tensors[name], *([places[name]] if places else []))
+            )
+
+        loaded, names = {}, sorted(tensors)
         with ThreadPoolExecutor(2) as pool:
-            return dict(zip(self._stored_as, pool.map(read_one, self._stored_as), strict=True))
+            for start in range(0, len(names), 2):
+                for name, tensor in zip(
+                    names[start:], pool.map(read_one, names[start : start + 2]), strict=False
+                ):
+                    # On this thread, since every process must run its programs in one order.
+                    rounds = int8 and is_matrix(name, tensor.shape) and not isinstance(tensor, BlockScaled)
+                    loaded[name] = jax.block_until_ready(quantised(tensor)) if rounds else tensor
+        return loaded
 
     def as_stored(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Every tensor of the main files, used or not, with the name and dtype that it has there."""
-        return ((name, self._read(name)) for name, file in self._file_of.items() if file in self._main_files)
+        """Each of the network's tensors in the main files, used or not, with its name and dtype there."""
+        prefix = self._model.stored_prefix
+        return ((name, np.array(x.read())) for name, x in self._stored.items() if name.startswith(prefix))
 
     def fingerprint(self) -> str:
         """Tells these weights from others of the same shapes, wherever and however they are kept."""
         digest = hashlib.sha256()
-        for name, stored in sorted(self._stored_as.items()):
-            digest.update(name.encode() + self._first_row(stored).tobytes())
+        for name, tensor in sorted(self._tensors.items()):
+            digest.update(name.encode() + _first_row(tensor).tobytes())
         return digest.hexdigest()
 
     def _check_tied_head(self) -> None:
         head, table = "lm_head.weight", "model.embed_tokens.weight"
-        stored_twice = head in self._file_of and head not in self._model.shapes
-        if stored_twice and not np.array_equal(self._first_row(head), self._first_row(table)):
+        stored_twice = head in self._stored and head not in self._model.shapes
+        if stored_twice and not np.array_equal(
+            _first_row(self._stored[head]), _first_row(self._tensors[table])
+        ):
             raise CheckpointError(f"tie_word_embeddings is set, but {head} differs from {table}")
 
-    def _first_row(self, stored: str) -> np.ndarray:
-        return self._read(stored, rows=1).astype("<f4")
 
-    def _read(self, stored: str, rows: int | None = None) -> np.ndarray:
-        with open_tensors(self._source, self._file_of[stored]) as reader:
-            return reader.read(stored, rows)
+def stored_names(source: Source, fetches: bool) -> set[str] | None:
+    """From the index, or else from the one file of weights. None if that is not at hand."""
+    for whole in _WHOLE_FILES:
+        if files := _index(source, whole):
+            return set(files)
+        source.fetch([whole] if fetches else [])
+        if source.has(whole):
+            return set(tensors_in(source, whole))
+    return None
+
+
+def _index(source: Source, whole: str) -> dict[str, str]:
+    sharded = source.has(index := f"{whole}.index.json") and not source.has(whole)
+    return source.read_json(index).get("weight_map", {}) if sharded else {}
 
 
 def _fetch_main_files(source: Source) -> list[str]:
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        files = [whole]
-        if source.has(index := f"{whole}.index.json") and not source.has(whole):
-            files = sorted(set(source.read_json(index).get("weight_map", {}).values()))
-        source.fetch(files)
-        if source.has(whole) or source.has(index):
-            return files
+    for whole in _WHOLE_FILES:
+        shards = sorted(set(_index(source, whole).values()))
+        source.fetch(shards or [whole])
+        if shards or source.has(whole):
+            return shards or [whole]
     raise CheckpointError(f"{source.name} has no model.safetensors, and no pytorch_model.bin")
+
+
+def _with_scales(tensors: dict[str, OnDisk], block: tuple[int, int] | None) -> dict[str, Any]:
+    """Joins each FP8 tensor to its scales. Every row gets its own, so that it can be cut anywhere."""
+    joined: dict[str, Any] = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.kind == _FP8 and block and name + _SCALES in tensors:
+            scales, (*experts, rows, columns) = joined.pop(name + _SCALES), tensor.shape
+            if scales.shape != (*experts, -(-rows // block[0]), -(-columns // block[1])):
+                raise CheckpointError(
+                    f"the scales of {name} have shape {scales.shape}, for blocks of {block}"
+                )
+            run = math.gcd(columns, block[1])
+            repeats = (*[1] * len(experts), block[0], block[1] // run)
+            joined[name] = BlockScaled(tensor, scales.spread((*experts, rows, columns // run), repeats))  # type: ignore[arg-type]
+        elif tensor.kind not in _FLOAT_TYPES and name not in INTEGER_TENSORS:
+            raise CheckpointError(
+                f"{name} is quantised as {tensor.kind}, which is not supported without FP8 block scales; "
+                "use an unquantised copy with --quantize int8"
+            )
+    return joined
+
+
+def _divisible(tensor: Any, mesh: jax.sharding.Mesh | None) -> Any:
+    """Shortens the runs of FP8 scales until none lies across two devices."""
+    if not (mesh and isinstance(tensor, BlockScaled)):
+        return tensor
+    scales: Any = tensor.scales
+    *leading, runs = scales.shape
+    finer = math.lcm(runs, math.gcd(tensor.shape[-1], sharding.tensor_ways(mesh)))
+    return tensor._replace(scales=scales.spread((*leading, finer), (*[1] * len(leading), finer // runs)))
+
+
+def _owned(view: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
+    """A copy that a CPU device can adopt as it is, which needs an alignment of 64 bytes."""
+    kind = np.dtype(dtype or view.dtype)
+    buffer = np.empty(view.size * kind.itemsize + 64, np.uint8)
+    owned = buffer[-buffer.ctypes.data % 64 :][: view.size * kind.itemsize].view(kind).reshape(view.shape)
+    np.copyto(owned, view, casting="unsafe")
+    return owned
+
+
+def _first_row(tensor: Any) -> np.ndarray:
+    return jax.tree.leaves(tensor)[0].read((slice(1),)).astype("<f4")

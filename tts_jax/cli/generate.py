@@ -2,81 +2,123 @@
 
 import contextlib
 import json
-import os
 import sys
 import time
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tts_jax.cli.run_file import CommandOptions, RunOptions, resolve
-from tts_jax.cli.terminal import Terminal, note
+from tts_jax.cli import cluster, summary
+from tts_jax.cli.results_file import ResultsFile, describe_run
+from tts_jax.cli.run_file import CommandOptions, RunOptions, require_new, resolve
+from tts_jax.cli.terminal import Terminal
 from tts_jax.errors import InputError
-from tts_jax.options import SamplingOptions
+from tts_jax.text import limits
 from tts_jax.text.prompts import Record, read_prompts
 
 if TYPE_CHECKING:
-    from tts_jax.runtime.answer import Stats
+    from tts_jax.api import Engine
+    from tts_jax.runtime.answer import Result
     from tts_jax.runtime.request import Request
+
+_Value = TypeVar("_Value")
 
 
 def run(flags: Mapping[str, Any]) -> None:
-    options = _checked(resolve(flags))
-    command = options.command
-    records = _read_records(command)
+    options = resolve(flags)
+    with cluster.joined(options.command) as leads, contextlib.ExitStack() as stack:
+        job, terminal = _Job(stack), Terminal(silent=not leads)
+        options = _from_leader(options.command, lambda: job.open(options))
 
-    # Importing JAX takes seconds, so it waits until the options are known to be good.
-    from tts_jax.api import Engine
+        # Importing JAX takes seconds, so it waits until the options and the prompts are known to be good.
+        from tts_jax.api import Engine
 
-    terminal = Terminal()
-    engine = Engine(options.engine, terminal.progress)
-    requests = engine.prepare(records, options.generation, command.samples)
-    note(_opening_line(requests[0]))
-    events = engine.run(requests)
-
-    streams = not (command.prints_json or command.output)
-    totals, started = [], time.perf_counter()
-    with contextlib.ExitStack() as stack:
-        output = command.output and stack.enter_context(command.output.open("x", encoding="utf-8"))
-        for event in events:
-            if isinstance(event, str):
-                if streams:
-                    terminal.write(event)
-                continue
-            totals.append(event.stats)
-            line = json.dumps(event.to_dict()) + "\n"
-            if output:
-                print(line, end="", file=output, flush=True)
-            if command.prints_json:
-                terminal.write(line)
-            elif streams:
-                terminal.write("\n" if len(totals) == len(requests) else "\n\n")
-    note(_closing_line(totals, time.perf_counter() - started, engine.batch_size))
-
-    if command.save_adapter:
-        engine.save_adapter(command.save_adapter)
-        note(f"Saved the adapter to {command.save_adapter}")
+        engine = Engine(options.engine, terminal.progress)
+        requests = engine.prepare(job.records, options.generation, options.command.samples)
+        terminal.note(summary.opening_line(requests[0], engine))
+        if options.command.resume:
+            requests = _from_leader(options.command, lambda: job.remaining(requests, engine, terminal))
+        if requests:
+            _answer(job, engine, requests, options.command, terminal)
+        if job.results is not None:
+            job.results.sort()
+        if requests and options.command.save_adapter:
+            engine.save_adapter(options.command.save_adapter)
+            terminal.note(f"Saved the adapter to {options.command.save_adapter}")
 
 
-def _checked(options: RunOptions) -> RunOptions:
-    """Refuses options that conflict, and outputs that could not be written once the work is done."""
-    engine, generation, command = options
-    if generation.logprobs and not (command.prints_json or command.output):
-        raise InputError("--logprobs needs --json or --output")
-    for path in filter(None, (command.output, command.save_adapter)):
-        _require_new(path)
-    if not command.save_adapter:
+class _Job:
+    """The files of a command, which only the leading process opens."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self.records: list[Record] = []
+        self.results: ResultsFile | None = None
+        self.run: dict[str, Any] = {}
+
+    def open(self, options: RunOptions) -> RunOptions:
+        """Refuses outputs that could not be written once the work is done, and settles the seed."""
+        command = options.command
+        resumes = command.resume and command.output and command.output.is_file()
+        for path in filter(None, (None if resumes else command.output, command.save_adapter)):
+            require_new(path, "add --resume" if path == command.output else "remove it")
+        self.records = _read_records(command)
+        if command.output:
+            self.results = ResultsFile(command.output, self._stack)
+            options = self.results.restored(options)
+        options = options._replace(generation=options.generation.seeded())
+        self.run = describe_run(self.records, options)
+        if self.results:
+            self.results.require_same(self.run)
         return options
-    if engine.adapt == "off" or engine.adapt_scope == "request":
-        raise InputError("--save-adapter cannot go with --adapt off or --adapt-scope request")
-    return options._replace(engine=engine.model_copy(update={"adapt": "on"}))
+
+    def remaining(
+        self, requests: Sequence["Request"], engine: "Engine", terminal: Terminal
+    ) -> list["Request"]:
+        assert self.results is not None
+        left = self.results.remaining(requests, engine.requests)
+        terminal.note(f"Resuming after {len(self.results)} answers")
+        return left
+
+    def line(self, result: "Result") -> dict[str, Any]:
+        return result.to_dict() | {"run": self.run}
 
 
-def _require_new(path: Path) -> None:
-    if os.path.lexists(path):
-        raise InputError(f"{path} exists already; remove it or choose another name")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
+def _answer(
+    job: _Job, engine: "Engine", requests: Sequence["Request"], command: CommandOptions, terminal: Terminal
+) -> None:
+    running, started = engine.begin(), time.perf_counter()
+    if job.results is not None:
+        job.results.create()
+    streams = not (command.prints_json or command.output)
+    left = sum(1 + len(each.record.later_turns) - each.turn for each in requests)
+    totals = summary.Totals()
+
+    with terminal.counter(left, "answers", prints=streams or command.prints_json) as count:
+
+        def on_result(result: "Result") -> None:
+            if job.results is not None:
+                job.results.add(job.line(result))
+            totals.add(result.stats)
+            count(totals.speed(running.decode_seconds))
+
+        for event in running.answer(requests, on_result):
+            if isinstance(event, str):
+                terminal.write(event if streams else "")
+                continue
+            left -= 1
+            if command.prints_json:
+                terminal.write(json.dumps(job.line(event)) + "\n")
+            elif streams:
+                terminal.write("\n\n" if left else "\n")
+    terminal.note(totals.closing_line(running.decode_seconds, time.perf_counter() - started))
+
+
+def _from_leader(command: CommandOptions, produce: Callable[[], _Value]) -> _Value:
+    if not (command.distributed or command.coordinator):
+        return produce()
+    from tts_jax import hosts
+
+    return hosts.from_leader(produce)
 
 
 def _read_records(command: CommandOptions) -> list[Record]:
@@ -84,29 +126,8 @@ def _read_records(command: CommandOptions) -> list[Record]:
         raise InputError("give one of a prompt, - for standard input, or --prompts FILE")
     if command.prompts:
         return read_prompts(command.prompts, command.prompt_field)
-    if command.prompt == "-":
-        return [Record(sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape"))]
-    return [Record(command.prompt)]
-
-
-def _opening_line(request: "Request") -> str:
-    settings = request.settings
-    sampling = ", ".join(f"{name} {settings[name]:g}" for name in SamplingOptions.model_fields)
-    drafter = settings["drafter"]
-    if drafter != "none":
-        shape = f"K {settings['drafts'] or 'planned'}, L {settings['draft_length'] or 'planned'}"
-        training = {True: "adapting", False: "frozen", None: "adapting while that pays"}[settings["adapt"]]
-        drafter += f" ({settings['verify']}, {shape}, {training})"
-    template = ", no chat template" if settings["raw"] else ""
-    models = f"{settings['model']} in {settings['dtype']}, drafter {drafter}"
-    return f"{models}\n{sampling}, seed {request.seed}{template}"
-
-
-def _closing_line(answers: list["Stats"], seconds: float, batch_size: int) -> str:
-    tokens, rounds = sum(each.tokens for each in answers), sum(each.rounds for each in answers)
-    batches = [answers[start : start + batch_size] for start in range(0, len(answers), batch_size)]
-    decoding = sum(max(each.decode_seconds for each in batch) for batch in batches)
-    return (
-        f"{tokens} tokens, {tokens / decoding:.1f} tokens/s, acceptance length {tokens / rounds:.2f} "
-        f"({seconds:.1f} s with compilation and prefill)"
-    )
+    if command.prompt != "-":
+        return [Record(command.prompt)]
+    if len(data := sys.stdin.buffer.read(4 * limits.LONGEST_RECORD + 1)) > 4 * limits.LONGEST_RECORD:
+        raise limits.too_long()
+    return [Record(data.decode("utf-8-sig", errors="surrogateescape"))]

@@ -1,16 +1,17 @@
 """Merges a TOML run file with the flags."""
 
 import difflib
+import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tts_jax.errors import InputError, naming, validated
 from tts_jax.options import DistillOptions, EngineOptions, GenerationOptions, Options
-from tts_jax.text.prompts import read_text
+from tts_jax.text.formats import read_text
 
 
 class CommandOptions(Options, frozen=True):
@@ -22,7 +23,22 @@ class CommandOptions(Options, frozen=True):
     samples: int = Field(1, ge=1, le=100_000)
     prints_json: bool = Field(False, alias="json")
     output: Path | None = None
+    resume: bool = False
     save_adapter: Path | None = None
+    distributed: bool = False
+    coordinator: str | None = Field(None, pattern=r"^.+:\d+$")
+    processes: int | None = Field(None, ge=1)
+    process_id: int | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _go_together(self) -> Self:
+        if self.resume and not self.output:
+            raise ValueError("--resume needs --output, with the file to go on with")
+        if (self.processes or self.process_id is not None) and not self.coordinator:
+            raise ValueError("--processes and --process-id need --coordinator")
+        if self.processes and (self.process_id or 0) >= self.processes:
+            raise ValueError(f"--process-id counts from 0, so it must be below {self.processes}")
+        return self
 
 
 class RunOptions(NamedTuple):
@@ -39,27 +55,41 @@ KEYS = _keys(EngineOptions) | _keys(GenerationOptions) | _keys(CommandOptions)
 
 
 def resolve(flags: Mapping[str, Any]) -> RunOptions:
-    """Checks the run file that `flags["config"]` names, if any, and lays the flags over it."""
-    given = dict(flags)
-    stored = read_run_file(Path(given.pop("config"))) if "config" in given else {}
-    if given.keys() & {"prompt", "prompts"}:
-        stored = {key: value for key, value in stored.items() if key not in ("prompt", "prompts")}
-    return _grouped({**stored, **given})
+    stored = over_run_file(flags, KEYS, alternatives=("prompt", "prompts"))
+
+    def share_of(group: type[Options]) -> Any:
+        return validated(group, {key: stored[key] for key in stored.keys() & _keys(group)})
+
+    with naming(f"with {flags['config']}" if "config" in flags else None):
+        engine, generation, command = map(share_of, (EngineOptions, GenerationOptions, CommandOptions))
+    if generation.logprobs and not (command.prints_json or command.output):
+        raise InputError("--logprobs needs --json or --output")
+    if command.save_adapter:
+        if engine.adapt == "off" or engine.adapt_scope == "request":
+            raise InputError("--save-adapter cannot go with --adapt off or --adapt-scope request")
+        engine = engine.model_copy(update={"adapt": "on"})
+    return RunOptions(engine, generation, command)
+
+
+def require_new(path: Path, remedy: str) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists already; {remedy} or choose another name")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
 
 
 def resolve_distill(flags: Mapping[str, Any]) -> DistillOptions:
+    return validated(DistillOptions, over_run_file(flags, _keys(DistillOptions), ("prompts", "texts")))
+
+
+def over_run_file(
+    flags: Mapping[str, Any], keys: set[str], alternatives: Collection[str] = ()
+) -> dict[str, Any]:
+    """Lays the flags over the file that they name, if any. One of the `alternatives` replaces them all."""
     given = dict(flags)
-    stored = _read_toml(Path(given.pop("config")), _keys(DistillOptions)) if "config" in given else {}
-    if given.keys() & {"prompts", "texts"}:
-        stored = {key: value for key, value in stored.items() if key not in ("prompts", "texts")}
-    return validated(DistillOptions, {**stored, **given})
-
-
-def read_run_file(path: Path) -> dict[str, Any]:
-    stored = _read_toml(path, KEYS)
-    with naming(str(path)):
-        _grouped(stored)
-    return stored
+    stored = _read_toml(Path(given.pop("config")), keys) if "config" in given else {}
+    replaced = alternatives if given.keys() & alternatives else ()
+    return {key: value for key, value in stored.items() if key not in replaced} | given
 
 
 def _read_toml(path: Path, keys: set[str]) -> dict[str, Any]:
@@ -72,10 +102,3 @@ def _read_toml(path: Path, keys: set[str]) -> dict[str, Any]:
         guess = "".join(f"; did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], keys, 1))
         raise InputError(f"{path}: unknown key {unknown[0]!r}{guess}")
     return stored
-
-
-def _grouped(values: Mapping[str, Any]) -> RunOptions:
-    def share_of(group: type[Options]) -> Any:
-        return validated(group, {key: values[key] for key in values.keys() & _keys(group)})
-
-    return RunOptions(share_of(EngineOptions), share_of(GenerationOptions), share_of(CommandOptions))

@@ -7,16 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tts_jax import hardware
-from tts_jax.adapt.learner import Adapter
+from tts_jax.adapt.learner import Adapter, fresh_adapter
 from tts_jax.api import Engine
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.checkpoints.export import write_checkpoint
-from tts_jax.checkpoints.source import TEXT_FILES
+from tts_jax.checkpoints.source import SENTENCEPIECE_FILE, TEXT_FILES
 from tts_jax.distill import students, texts, workspace
 from tts_jax.distill.texts import Text
 from tts_jax.distill.training import Lesson, Trainer
@@ -61,15 +60,12 @@ class Distillation:
         self._deadline = started + 60 * options.minutes
         self._workspace = workspace.Workspace(options.output, _identity(options), options.resume)
 
-        batch_size = 16 if hardware.on_cpu() else 64
-        chosen = EngineOptions(
-            model=options.model, drafter="none", dtype=options.dtype, batch_size=batch_size
-        )
+        chosen = EngineOptions(model=options.model, drafter="none", dtype=options.dtype)
         self._target = Checkpoint(options.model)
         self._engine = Engine(chosen, progress, {options.model: self._target})
         self._base = Checkpoint(options.base) if options.base else self._target
         if options.base:
-            words = Tokenizer(self._base.name, self._base.source.path("tokenizer.json"))
+            words = Tokenizer(self._base.name, self._base.tokenizer_file())
             self._engine.tokenizer.require_same_tokens(words)
         recognise(students.student_config(options, self._target, self._base, mask=0))
 
@@ -101,15 +97,17 @@ class Distillation:
 
         student, target = recognise(config), self._target.language_model
         needs = {
-            "the target": 2 * target.parameter_count,
+            "the target": self._engine.budget.footprint(1, options.length).weights,
             "training the drafter": 20 * student.parameter_count,
         }
         hardware.require_memory(needs, "choose fewer layers or a smaller model")
-        base = self._base.tensors(self._engine.dtype, self._progress)
+        base = self._base.tensors(self._engine.dtype, self._progress, self._engine.mesh)
         trainer = Trainer(target, drafter_for(target, student), options.draft_length)
         longest = np.argsort([-len(text.tokens) for text in corpus], kind="stable")[:1]
         sizes = trainer.feature_sizes(self._engine.weights.target, self._lesson(corpus, longest, 0))
-        start = students.starting_tensors(student, base, [text.tokens for text in corpus], sizes, options.seed)
+        start = students.starting_tensors(
+            student, self._base.model.config, base, [text.tokens for text in corpus], sizes, options.seed
+        )
         weights = Weights(self._engine.weights.target, start)
 
         adapter = self._train(trainer, weights, corpus)
@@ -117,7 +115,11 @@ class Distillation:
             student, trainer.learner.attach(weights, adapter.served).drafter_tensors
         )
         source = self._base.source
-        words = [source.path(name) for name in TEXT_FILES if source.has(name) and not trainer.drafter.taps]
+        words = [
+            source.path(name)
+            for name in (*TEXT_FILES, SENTENCEPIECE_FILE)
+            if source.has(name) and not trainer.drafter.taps
+        ]
         with workspace.publishing(options.output) as folder:
             write_checkpoint(folder, {**config, "dtype": self._engine.dtype}, trained, words)
 
@@ -147,7 +149,7 @@ class Distillation:
             self._lesson(corpus, held_out, step) for step in range(-(-_MOST_HELD_OUT // options.batch_size))
         ]
 
-        adapter = jax.jit(trainer.learner.init, static_argnums=1)(weights, 1)
+        adapter = fresh_adapter(weights, learner=trainer.learner, batch=1)
         state = self._workspace.restore({"adapter": adapter, "steps": 0, "done": 0.0})
         adapter, steps, done = state["adapter"], int(state["steps"]), float(state["done"])
         peak, losses = options.learning_rate or _LEARNING_RATES[options.kind], []

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.errors import InputError
-from tts_jax.models import dflash, eagle3
-from tts_jax.models.config import ModelConfig
+from tts_jax.models import dflash, eagle3, layout
+from tts_jax.models.config import ModelConfig, text_part
 from tts_jax.models.network import Network, Tensors
 from tts_jax.options import DistillOptions
 
@@ -24,12 +24,17 @@ def student_config(
 ) -> dict[str, Any]:
     """A `config.json` in the kind's published layout: z-lab's for DFlash, and SpecForge's for EAGLE-3."""
     if options.kind in ("model", "pard"):
-        depth = base.model.config.num_hidden_layers
+        depth = len(_attention_layers(base.model.config))
         layers = options.layers or (depth if options.base else max(depth // 4, 1))
         if layers > depth:
-            raise InputError(f"{base.name} has {depth} layers, so {layers} cannot be kept")
-        config = {**base.source.read_json("config.json"), "num_hidden_layers": layers}
-        config.pop("layer_types", None)
+            raise InputError(f"{base.name} has {depth} layers of attention, so {layers} cannot be kept")
+        if base.model.config.weight_block_size:
+            raise InputError(f"{base.name} is in FP8, which cannot be trained; give an unquantised --base")
+        config = text_part(base.source.read_json("config.json")) | {
+            "architectures": [f"{base.model.config.family.architecture}ForCausalLM"],
+            "num_hidden_layers": layers,
+            "layer_types": ["full_attention"] * layers,
+        }
         return config | ({"pard_token": mask, "spd_type": "pard"} if options.kind == "pard" else {})
 
     shape = target.model.config
@@ -66,17 +71,18 @@ def _layers_like(target: ModelConfig, model_type: str, architecture: str, layers
 
 def starting_tensors(
     student: Network[Any],
+    base_config: ModelConfig,
     base: Tensors,
     texts: Sequence[Sequence[int]],
     feature_sizes: Float[Array, " F"],
     seed: int,
 ) -> Tensors:
     """`base` holds the tensors of the model that a plain or PARD drafter is cut from, else the target's."""
-    dtype, depth = base[_TABLE].dtype, sum(name.endswith("input_layernorm.weight") for name in base)
+    dtype, layers = base[_TABLE].dtype, _attention_layers(base_config)
     if _TABLE in student.shapes:
         # The first and last layers matter most.
         count = student.config.num_hidden_layers
-        kept = [*range((count + 1) // 2), *range(depth - count // 2, depth)]
+        kept = layers[: (count + 1) // 2] + layers[len(layers) - count // 2 :]
         return {name: base[_renumbered(name, kept)] for name in student.shapes}
 
     tensors = dict(student.random_tensors(jax.random.key(seed), dtype))
@@ -84,7 +90,7 @@ def starting_tensors(
         if name.endswith("norm.weight"):
             tensors[name] = jnp.ones_like(tensor)
     # The head is the target's, so the norm before it starts as the target's too.
-    tensors["norm.weight"] = base["model.norm.weight"]
+    tensors["norm.weight"] = base["model.norm.weight"] + base_config.family.hybrid
     # A residual stream is far larger than one, and far larger in some channels than in others.
     tensors["fc.weight"] = (tensors["fc.weight"] / feature_sizes).astype(dtype)
     if _HEAD in tensors:
@@ -97,12 +103,18 @@ def starting_tensors(
 
 
 def as_published(student: Network[Any], tensors: Tensors) -> dict[str, np.ndarray]:
-    stored = jax.device_get(dict(tensors))
+    stored = layout.published(
+        student.config, jax.device_get(dict(tensors)), fused=student.config.family.hybrid
+    )
     if isinstance(student, eagle3.Eagle3Model):
         offsets = stored.get("d2t", np.zeros(student.own.draft_vocab_size)).astype(np.int64)
         kept = np.isin(np.arange(student.config.vocab_size), offsets + np.arange(len(offsets)))
         stored |= {"d2t": offsets, "t2d": kept}
     return stored
+
+
+def _attention_layers(config: ModelConfig) -> list[int]:
+    return [layer for layer in range(config.num_hidden_layers) if layer not in config.recurrent_layers]
 
 
 def _renumbered(name: str, kept: Sequence[int]) -> str:

@@ -16,6 +16,7 @@ from tts_jax.drafters.base import Observation, Weights, over
 from tts_jax.drafters.neural import NeuralDrafter, Record
 from tts_jax.models.block import Block
 from tts_jax.models.language_model import LanguageModel
+from tts_jax.models.layers import in_target_vocabulary
 from tts_jax.models.network import Tensors
 from tts_jax.models.transformer import Reading
 from tts_jax.rows import gather_rows
@@ -141,6 +142,5 @@ class Trainer:
 
     def _draftable(self, weights: Weights) -> Bool[Array, " V"]:
         vocabulary, offsets = self.target.config.vocab_size, weights.drafter_tensors.get("d2t")
-        if offsets is None:
-            return over(vocabulary, jnp.zeros(self.drafter.model.config.vocab_size)) == 0
-        return jnp.zeros(vocabulary, bool).at[jnp.arange(len(offsets)) + offsets].set(True)
+        logits = jnp.zeros(self.drafter.model.config.vocab_size if offsets is None else len(offsets))
+        return over(vocabulary, in_target_vocabulary(logits, offsets, vocabulary)) == 0

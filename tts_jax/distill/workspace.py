@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 
 from tts_jax.distill.texts import Text
 from tts_jax.errors import CheckpointError, InputError
+from tts_jax.storage import replacing
 
 FORMAT_VERSION = 1
 
@@ -102,9 +103,8 @@ def _read_texts(folder: Path) -> list[Text]:
 
 
 def _write(path: Path, contents: Any) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(contents), encoding="utf-8")
-    partial.replace(path)
+    with replacing(path) as file:
+        file.write(json.dumps(contents).encode())
 
 
 def _read(path: Path) -> Any:

@@ -155,6 +155,10 @@ class Drafter(abc.ABC):
     def grow(self, state: Any, capacity: int) -> Any:
         return state
 
+    def rewind(self, state: Any, lengths: Int[Array, " B"]) -> Any:
+        """Forgets what follows the first `lengths` tokens. It observes one more before it proposes."""
+        return state
+
     def observe(self, weights: Weights, state: Any, transcript: Transcript, seen: Observation) -> Any:
         """Reads up to W more tokens of the transcript. A drafter with no taps may be further behind."""
         return state

@@ -3,7 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from tts_jax.drafters import neural
 from tts_jax.drafters.base import Observation, Order, Proposal, Weights
@@ -21,6 +21,10 @@ class ModelDrafter(NeuralDrafter):
     @property
     def depth_decay(self) -> float:
         return 0.8
+
+    def rewind(self, state: Memory, lengths: Int[Array, " B"]) -> Memory:
+        """Unlike the others, it has read the root."""
+        return super().rewind(state, lengths + (lengths > 0))
 
     def observe(self, weights: Weights, state: Memory, transcript: Transcript, seen: Observation) -> Memory:
         cache, width = state.cache, seen.features.shape[1]

@@ -61,7 +61,10 @@ class NeuralDrafter(TrainableDrafter):
         return Memory(cache, jnp.zeros((batch, self.model.config.hidden_size)), jnp.zeros((batch, width)))
 
     def grow(self, state: Memory, capacity: int) -> Memory:
-        return state._replace(cache=state.cache.grow(capacity))
+        return state._replace(cache=state.cache.resize(capacity))
+
+    def rewind(self, state: Memory, lengths: Int[Array, " B"]) -> Memory:
+        return Memory(state.cache.rewind(lengths - 1, {}), state.hidden, jnp.zeros_like(state.feature))
 
     def _bind(self, weights: Weights) -> Any:
         table = weights.target["model.embed_tokens.weight"]

@@ -10,8 +10,10 @@ from tts_jax.errors import CheckpointError, InputError
 from tts_jax.models import eagle3
 from tts_jax.models.dflash import DFlashModel
 from tts_jax.models.language_model import LanguageModel
+from tts_jax.models.mtp import MtpModel
 from tts_jax.models.network import Network
 from tts_jax.models.pard import PardModel
+from tts_jax.models.window import Window
 
 
 def drafter_for(
@@ -39,13 +41,18 @@ def drafter_for(
         expected["num_hidden_layers"] = model.own.num_target_layers
     elif isinstance(model, eagle3.Eagle3Model):
         kind, own_taps = FeedbackDrafter, model.own.taps or eagle3.default_taps(layers)
-        window = min(filter(None, (window, model.own.window)), default=None)
+        window = Window(window).at_most(model.own.window).size
         expected = {"hidden_size": model.own.target_hidden_size, "vocab_size": model.config.vocab_size}
+    elif isinstance(model, MtpModel):
+        kind, own_taps = FeedbackDrafter, (layers,)
+        expected = model.config.model_dump(include={"hidden_size", "vocab_size"})
     elif isinstance(model, PardModel):
         kind = PardDrafter
         own_taps = tuple(tap + (layers + 1) * (tap < 0) for tap in model.own.pard2_target_layers)
         expected = {"hidden_size": model.own.pard2_target_dim // len(own_taps)} if own_taps else {}
 
+    if model.config.recurrent_layers:
+        raise CheckpointError("a model with recurrent layers can draft only through its MTP head")
     for key, value in expected.items():
         if value not in (None, actual := getattr(target.config, key)):
             raise CheckpointError(f"it was made for a target with {key} {value}, not {actual}")

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
-from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo
+from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo, fresh_adapter
 from tts_jax.drafters.base import Drafter, Observation, Order, Proposal, Shape, TrainableDrafter, Weights
 from tts_jax.engine.acceptance import accept
 from tts_jax.engine.draw import draw
 from tts_jax.engine.state import RoundInfo, Rounds, State, Status, StepInfo
 from tts_jax.models.block import Block
+from tts_jax.models.cache import Recurrence
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.rows import gather_rows, where_rows
+from tts_jax.rows import gather_rows, resized, where_rows
 from tts_jax.sampling import Sampling
 from tts_jax.transcript import Transcript
 from tts_jax.verify import AnyRule, Coupled, RuleWithMemory
@@ -75,7 +76,7 @@ class Decoder:
         keys = _row_keys(key, batch)
         if self.learner and adapter is None:
             # So that a first call and one that carries an adapter on share their programs.
-            adapter = _fresh_adapter(self.learner, weights, batch)
+            adapter = fresh_adapter(weights, learner=self.learner, batch=batch)
         state = self.empty(weights, keys, sampling, capacity or width + _DEFAULT_ROOM, adapter)
         return self._prefill(weights, state, tokens, lengths)
 
@@ -228,12 +229,27 @@ class Decoder:
 
     @_jitted
     def grow(self, state: State, capacity: int) -> State:
-        """Moves to larger buffers."""
-        tokens = jnp.pad(state.transcript.tokens, ((0, 0), (0, capacity - state.transcript.capacity)))
+        """Moves to buffers of another size. A row that smaller ones cannot hold must have ended."""
+        tokens, lengths, prompt_lengths = state.transcript
+        lengths = jnp.minimum(lengths, capacity)
         return state._replace(
-            transcript=state.transcript._replace(tokens=tokens),
-            cache=state.cache.grow(capacity),
+            transcript=Transcript(resized(tokens, capacity, axis=1), lengths, prompt_lengths),
+            cache=state.cache.resize(capacity),
             drafter=self.drafter.grow(state.drafter, capacity),
+        )
+
+    @_jitted
+    def rewind(self, state: State, lengths: Int[Array, " B"], recurrences: dict[int, Recurrence]) -> State:
+        """Keeps the first `lengths` tokens of each row, which is idle until `extend` adds to them.
+
+        Recurrent layers cannot go back, so `recurrences` must be `state.cache.recurrences` as they
+        were at that length, unless it is 0.
+        """
+        return state._replace(
+            status=jnp.full_like(state.status, Status.IDLE),
+            transcript=Transcript(state.transcript.tokens, lengths, lengths),
+            cache=state.cache.rewind(lengths - 1, recurrences),
+            drafter=self.drafter.rewind(state.drafter, lengths),
         )
 
     @_jitted
@@ -268,9 +284,6 @@ class Decoder:
     def _observe(self, weights: Weights, state: State, seen: Observation) -> State:
         adapted = self._adapted(weights, state)
         return state._replace(drafter=self.drafter.observe(adapted, state.drafter, state.transcript, seen))
-
-
-_fresh_adapter = jax.jit(Learner.init, static_argnums=(0, 2))
 
 
 def _row_keys(key: PRNGKeyArray, batch: int) -> Key[Array, " B"]:

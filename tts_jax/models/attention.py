@@ -9,24 +9,27 @@ from jaxtyping import Array, Bool, Float
 from tts_jax.models.block import Block
 from tts_jax.models.cache import KeyValues
 from tts_jax.models.config import ModelConfig
-from tts_jax.models.layers import Linear, RMSNorm
+from tts_jax.models.layers import Linear, RMSNorm, join_heads, split_heads
 from tts_jax.models.matmul import contract
 from tts_jax.models.rope import Rotation
 
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, input_size: int | None = None) -> None:
-        self.head_dim = config.head_dim
+        self.head_dim, self.gated = config.head_dim, config.family.hybrid
         size, bias = input_size or config.hidden_size, config.attention_bias
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
-        self.q_proj = Linear(size, query_size, bias=bias)
+        self.q_proj = Linear(size, query_size * (1 + self.gated), bias=bias)
         self.k_proj = Linear(size, key_size, bias=bias)
         self.v_proj = Linear(size, key_size, bias=bias)
         self.o_proj = Linear(query_size, config.hidden_size, bias=bias)
-        normalises = config.family.normalises_heads
-        self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if normalises else None
-        self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if normalises else None
+        self.q_norm, self.k_norm = (
+            RMSNorm(config.head_dim, config.rms_norm_eps, zero_centred=config.family.hybrid)
+            if config.family.normalises_heads
+            else None
+            for _ in range(2)
+        )
 
     def __call__(
         self,
@@ -37,27 +40,27 @@ class Attention(nnx.Module):
         *earlier: tuple[KeyValues, Bool[Array, "B N M"]],
     ) -> tuple[Float[Array, "B N H"], KeyValues]:
         """Attends to the cache, the block, and any `earlier` entries that are kept apart from both."""
-        queries = rotate(self._heads(self.q_proj(inputs), self.q_norm))
+        projected = split_heads(self.q_proj(inputs), self.head_dim * (1 + self.gated))
+        queries, gates = jnp.split(projected, [self.head_dim], axis=-1)
+        queries = rotate(self.q_norm(queries) if self.q_norm else queries)
         fresh = self.entries(inputs, rotate, cached.keys.dtype)
         mixed = attend(queries, (cached, block.sees_cache), (fresh, block.sees_block), *earlier)
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(*inputs.shape[:2], -1)), _after(mixed, fresh)
+        outputs = self.o_proj(join_heads(mixed * jax.nn.sigmoid(gates) if self.gated else mixed))
+        return outputs, _after(outputs, fresh)
 
     def entries(self, inputs: Float[Array, "B N in"], rotate: Rotation, dtype: DTypeLike) -> KeyValues:
-        keys, values = self._heads(self.k_proj(inputs), self.k_norm), self._heads(self.v_proj(inputs), None)
-        return KeyValues(rotate(keys).astype(dtype), values.astype(dtype))
-
-    def _heads(self, projected: Float[Array, "B N heads*D"], norm: RMSNorm | None) -> Array:
-        heads = projected.reshape(*projected.shape[:2], -1, self.head_dim).swapaxes(1, 2)
-        return norm(heads) if norm else heads
+        keys, values = (split_heads(part(inputs), self.head_dim) for part in (self.k_proj, self.v_proj))
+        keys = rotate(self.k_norm(keys) if self.k_norm else keys)
+        return KeyValues(keys.astype(dtype), values.astype(dtype))
 
 
-def _after(mixed: Float[Array, "B heads N D"], fresh: KeyValues) -> KeyValues:
+def _after(outputs: Float[Array, "B N H"], fresh: KeyValues) -> KeyValues:
     """The same entries, unless attention gave NaN, made to depend on the read of the cache.
 
     XLA copies a whole cache unless its write provably follows its read, and it drops
     `optimization_barrier` before it decides.
     """
-    spoiled = jnp.isnan(mixed[:, :1, :, :1])
+    spoiled = jnp.isnan(outputs[:, None, :, :1])
     return jax.tree.map(lambda entries: jnp.where(spoiled, jnp.nan, entries), fresh)
 
 

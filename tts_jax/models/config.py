@@ -5,24 +5,68 @@ from typing import Any, Literal, NamedTuple, Self
 
 import pydantic
 from jaxtyping import Array, Int
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from tts_jax.errors import CheckpointError, validated
 from tts_jax.models.rope import Rope, Rotation
 
 
 class Family(NamedTuple):
-    """What sets a `model_type` apart. `defaults` fill keys that its configs may leave out."""
+    """What sets a `model_type` apart.
+
+    Attributes:
+        architecture: What the names of its classes in transformers start with.
+        defaults: Fill keys that its configs may leave out.
+        sparse: Whether it has experts.
+        hybrid: Whether it has DeltaNet layers, gated attention and zero-centred norms.
+    """
 
     architecture: str
-    normalises_heads: bool
-    defaults: Mapping[str, int]
+    defaults: Mapping[str, Any]
+    normalises_heads: bool = True
+    sparse: bool = False
+    hybrid: bool = False
 
+
+_QWEN = {"max_position_embeddings": 32768}
+_HYBRID = {**_QWEN, "head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True}
 
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", False, {"max_position_embeddings": 2048}),
-    "qwen3": Family("Qwen3ForCausalLM", True, {"max_position_embeddings": 32768, "head_dim": 128}),
+    "llama": Family("Llama", {"max_position_embeddings": 2048}, normalises_heads=False),
+    "qwen3": Family("Qwen3", {**_QWEN, "head_dim": 128}),
+    "qwen3_moe": Family("Qwen3Moe", _QWEN, sparse=True),
+    "qwen3_5": Family("Qwen3_5", _HYBRID, hybrid=True),
+    "qwen3_5_moe": Family("Qwen3_5Moe", _HYBRID, sparse=True, hybrid=True),
 }
+
+
+class ExpertsConfig(pydantic.BaseModel, frozen=True):
+    num_experts: PositiveInt = pydantic.Field(
+        validation_alias=pydantic.AliasChoices("num_experts", "num_local_experts")
+    )
+    num_experts_per_tok: PositiveInt
+    moe_intermediate_size: PositiveInt
+    shared_expert_intermediate_size: NonNegativeInt = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def serve(self, layer: int) -> bool:
+        return layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
+
+
+class DeltaNetConfig(pydantic.BaseModel, frozen=True, alias_generator="linear_{}".format):
+    num_key_heads: PositiveInt
+    num_value_heads: PositiveInt
+    key_head_dim: PositiveInt
+    value_head_dim: PositiveInt
+    conv_kernel_dim: PositiveInt
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of all the queries, all the keys and all the values."""
+        keys = self.num_key_heads * self.key_head_dim
+        return keys, keys, self.num_value_heads * self.value_head_dim
 
 
 class ModelConfig(pydantic.BaseModel, frozen=True):
@@ -47,28 +91,40 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    experts: ExpertsConfig | None = None
+    deltanet: DeltaNetConfig | None = None
+    recurrent_layers: tuple[int, ...] = ()
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> Self:
-        """Reads either spelling of a config, and refuses whatever the model would compute wrongly."""
-        given = {key: value for key, value in config.items() if value is not None}
+        """Reads any spelling of a config, and refuses whatever the model would compute wrongly."""
+        given = {key: value for key, value in text_part(config).items() if value is not None}
+        given["model_type"] = str(given.get("model_type")).removesuffix("_text")
         family = _family_of(given)
-        _refuse_unsupported(given)
         given = {**family.defaults, **given}
-        rope = given.get("rope_scaling") or given.get("rope_parameters", {})
-        given["rope_parameters"] = {
-            "rope_type": rope.get("type", "default"),
-            "rope_theta": given.get("rope_theta", 10_000),
-            "partial_rotary_factor": given.get("partial_rotary_factor", 1),
-            "original_max_position_embeddings": given["max_position_embeddings"],
-            **{key: value for key, value in rope.items() if value is not None},
+        experts = validated(ExpertsConfig, given, CheckpointError) if family.sparse else None
+        if experts:
+            given.setdefault("intermediate_size", experts.moe_intermediate_size * experts.num_experts_per_tok)
+        derived = {
+            "rope_parameters": _rope(given),
+            "experts": experts,
+            "deltanet": validated(DeltaNetConfig, given, CheckpointError) if family.hybrid else None,
+            "recurrent_layers": _recurrent_layers(given, family),
+            "weight_block_size": _weight_block_size(given),
         }
-        return validated(cls, given, CheckpointError)
+        return validated(cls, given | derived, CheckpointError)
 
     @pydantic.model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _parts_fit(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
             raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+        if self.rope_parameters.partial_rotary_factor != 1 and not self.family.hybrid:
+            raise ValueError(f"a partial_rotary_factor is not supported for {self.model_type}")
+        if self.deltanet and self.deltanet.num_value_heads % self.deltanet.num_key_heads:
+            raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
+        if len(self.recurrent_layers) >= self.num_hidden_layers:
+            raise ValueError("a model with no full_attention among its layer_types is not supported")
         return self
 
     @property
@@ -88,11 +144,19 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
         return tied_head or tensor.endswith(".rotary_emb.inv_freq")
 
 
+def text_part(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a vision-language checkpoint's language model, or else the config itself."""
+    if not isinstance(nested := config.get("text_config"), Mapping):
+        return dict(config)
+    outer = ("architectures", "tie_word_embeddings", "quantization_config", "dtype")
+    return {**nested, **{key: config[key] for key in outer if config.get(key) is not None}}
+
+
 def _family_of(config: Mapping[str, Any]) -> Family:
-    model_type = config.get("model_type")
-    family = FAMILIES.get(str(model_type))
-    named = config.get("architectures", [])
-    if family is None or (named and family.architecture not in named):
+    model_type, named = config["model_type"], config.get("architectures", [])
+    family = FAMILIES.get(model_type)
+    heads = ("ForCausalLM", "ForConditionalGeneration")
+    if family is None or (named and not any(family.architecture + head in named for head in heads)):
         known = ", ".join(each.architecture for each in FAMILIES.values())
         raise CheckpointError(
             f"the architecture {named} with model_type {model_type!r} is not supported; use {known}"
@@ -100,13 +164,39 @@ def _family_of(config: Mapping[str, Any]) -> Family:
     return family
 
 
-def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    if quantisation := config.get("quantization_config"):
-        method = quantisation.get("quant_method")
-        raise CheckpointError(f"quantisation {method!r} is not supported; use an unquantised copy")
-    if other_layers := set(config.get("layer_types", ())) - {"full_attention"}:
-        raise CheckpointError(f"layer_types {sorted(other_layers)} are not supported")
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters", {})
+    return {
+        "rope_type": rope.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 10_000),
+        "partial_rotary_factor": config.get("partial_rotary_factor", 1),
+        "original_max_position_embeddings": config["max_position_embeddings"],
+        **{key: value for key, value in rope.items() if value is not None},
+    }
+
+
+def _recurrent_layers(config: Mapping[str, Any], family: Family) -> list[int]:
+    kinds = config.get("layer_types")
+    known = {"full_attention", "linear_attention"} if family.hybrid else {"full_attention"}
+    if unknown := set(kinds or ()) - known:
+        raise CheckpointError(f"layer_types {sorted(unknown)} are not supported")
     # Qwen configs name a window that stays unused unless `use_sliding_window` is set.
     windowed = config.get("use_sliding_window", config["model_type"] == "llama")
-    if windowed and "sliding_window" in config and "layer_types" not in config:
+    if windowed and "sliding_window" in config and kinds is None:
         raise CheckpointError(f"a sliding window ({config['sliding_window']}) is not supported")
+    if kinds is None and family.hybrid:
+        interval = config.get("full_attention_interval", 4)
+        return [layer for layer in range(config.get("num_hidden_layers", 0)) if (layer + 1) % interval]
+    return [layer for layer, kind in enumerate(kinds or ()) if kind == "linear_attention"]
+
+
+def _weight_block_size(config: Mapping[str, Any]) -> Any:
+    if not (quantisation := config.get("quantization_config")):
+        return None
+    method, block = quantisation.get("quant_method"), quantisation.get("weight_block_size")
+    if method != "fp8" or not block or quantisation.get("fmt", "e4m3") != "e4m3":
+        raise CheckpointError(
+            f"quantisation {method!r} with weight_block_size {block} is not supported; use the model's "
+            "block-scaled FP8 (e4m3) copy, or its unquantised one with --quantize int8"
+        )
+    return block

@@ -16,7 +16,7 @@ from tts_jax.models import draft_config
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Entries, KeyValues
 from tts_jax.models.config import ModelConfig
-from tts_jax.models.layers import Embedding, Linear, RMSNorm, in_target_vocabulary
+from tts_jax.models.layers import Embedding, Head, Linear, RMSNorm, in_target_vocabulary
 from tts_jax.models.network import Network
 from tts_jax.models.rope import Rotation
 from tts_jax.models.transformer import Layer
@@ -131,7 +131,7 @@ class DFlash(nnx.Module):
             [ConvolvedLayer(config, own) if own.conv_kernel_size else Layer(config) for _ in own.windows]
         )
         self.norm = RMSNorm(size, config.rms_norm_eps)
-        self.lm_head = Linear(size, own.draft_vocab_size)
+        self.lm_head = Head(size, own.draft_vocab_size)
         reduced = own.draft_vocab_size < config.vocab_size
         self.d2t = nnx.Param(jnp.zeros(own.draft_vocab_size, jnp.int32)) if reduced else None
         self.candidate_selector = Selector(config, own) if own.selector_rank else None

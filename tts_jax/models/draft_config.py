@@ -37,6 +37,8 @@ def layers_of(keys: Mapping[str, Any]) -> tuple[ModelConfig, tuple[int | None, .
     """The config of a drafter's layers, and each one's sliding window."""
     about_windows = ("architectures", "layer_types", "sliding_window")
     config = ModelConfig.from_dict({key: value for key, value in keys.items() if key not in about_windows})
+    if config.experts or config.deltanet:
+        raise CheckpointError(f"drafters with layers of {config.model_type} are not supported")
     kinds = keys.get("layer_types") or ["full_attention"] * config.num_hidden_layers
     windows = {"full_attention": None, "sliding_attention": keys.get("sliding_window")}
     if len(kinds) != config.num_hidden_layers or not all(kind in windows for kind in kinds):

@@ -16,7 +16,7 @@ from tts_jax.models.attention import Attention
 from tts_jax.models.block import Block
 from tts_jax.models.cache import KeyValues
 from tts_jax.models.config import ModelConfig
-from tts_jax.models.layers import MLP, Embedding, Linear, RMSNorm, in_target_vocabulary
+from tts_jax.models.layers import MLP, Embedding, Head, Linear, RMSNorm, in_target_vocabulary
 from tts_jax.models.network import Network
 
 _TAPS = 3
@@ -55,7 +55,7 @@ class Eagle3(nnx.Module):
         self.fc = Linear(_TAPS * tap_size, size)
         self.midlayer = PairLayer(config)
         self.norm = RMSNorm(size, epsilon)
-        self.lm_head = Linear(size, own.draft_vocab_size)
+        self.lm_head = Head(size, own.draft_vocab_size)
         reduced = own.draft_vocab_size < config.vocab_size
         self.d2t = nnx.Param(jnp.zeros(own.draft_vocab_size, jnp.int32)) if reduced else None
 

@@ -18,3 +18,8 @@ class LanguageModel(Network[Transformer]):
 
     def build(self) -> Transformer:
         return Transformer(self.config)
+
+    def own_name(self, stored: str) -> str | None:
+        if self.config.family.hybrid and stored.startswith(("model.visual.", "mtp.")):
+            return None
+        return super().own_name(stored.replace("model.language_model.", "model."))

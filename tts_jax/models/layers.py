@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from tts_jax.models import sharding
 from tts_jax.models.matmul import Quantised, project
 
 
@@ -18,7 +19,14 @@ class Linear(nnx.Module):
         return outputs if self.bias is None else outputs + self.bias[...]
 
 
-class Embedding(Linear):
+class Head(Linear):
+    """Its outputs are gathered, since sampling goes over the whole vocabulary many times."""
+
+    def __call__(self, inputs: Float[Array, "B N H"]) -> Float[Array, "B N V"]:
+        return sharding.by_rows(super().__call__(inputs), like=self.weight.get_value())
+
+
+class Embedding(Head):
     """A table of tokens, which also serves as the output head of a tied model."""
 
     def lookup(self, tokens: Int[Array, "B N"]) -> Float[Array, "B N H"]:
@@ -26,17 +34,19 @@ class Embedding(Linear):
         table, tokens = jax.lax.optimization_barrier((self.weight.get_value(), tokens))
         # Clipping lets a drafter read ids that only its target has rows for.
         rows = jax.tree.map(lambda part: jnp.take(part, tokens, axis=0, mode="clip"), table)
-        return rows.values * rows.scales if isinstance(rows, Quantised) else rows.astype(jnp.float32)
+        rows = rows.values * rows.scales if isinstance(rows, Quantised) else rows.astype(jnp.float32)
+        return sharding.by_rows(rows, like=self.weight.get_value())
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, epsilon: float) -> None:
+    def __init__(self, size: int, epsilon: float, *, zero_centred: bool = False) -> None:
         self.weight = nnx.Param(jnp.ones(size))
-        self.epsilon = epsilon
+        self.epsilon, self.zero_centred = epsilon, zero_centred
 
     def __call__(self, inputs: Float[Array, "... H"]) -> Float[Array, "... H"]:
         mean_square = jnp.square(inputs).mean(-1, keepdims=True)
-        return inputs * jax.lax.rsqrt(mean_square + self.epsilon) * self.weight[...]
+        scale = 1 + self.weight[...].astype(jnp.float32) if self.zero_centred else self.weight[...]
+        return inputs * jax.lax.rsqrt(mean_square + self.epsilon) * scale
 
 
 class MLP(nnx.Module):
@@ -49,7 +59,17 @@ class MLP(nnx.Module):
         return self.down_proj(jax.nn.silu(self.gate_proj(inputs)) * self.up_proj(inputs))
 
 
-def in_target_vocabulary(logits: Float[Array, "... W"], offsets: nnx.Param | None, size: int) -> Array:
+def split_heads(values: Float[Array, "B N heads*D"], head_dim: int) -> Float[Array, "B heads N D"]:
+    return values.reshape(*values.shape[:2], -1, head_dim).swapaxes(1, 2)
+
+
+def join_heads(values: Float[Array, "B heads N D"]) -> Float[Array, "B N heads*D"]:
+    return values.swapaxes(1, 2).reshape(len(values), values.shape[2], -1)
+
+
+def in_target_vocabulary(
+    logits: Float[Array, "... W"], offsets: Array | nnx.Param | None, size: int
+) -> Array:
     """Column i of a reduced vocabulary is token i + offsets[i]. The other tokens are ruled out."""
     if offsets is None:
         return logits

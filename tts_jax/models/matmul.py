@@ -12,11 +12,11 @@ from tts_jax import hardware
 class Quantised(NamedTuple):
     """The matrix `values * scales`, in half the bytes of bfloat16. Only its inputs have a gradient."""
 
-    values: Int8[Array, "out in"]
-    scales: Float[Array, "out 1"]
+    values: Int8[Array, "*E out in"]
+    scales: Float[Array, "*E out 1"]
 
     @classmethod
-    def of(cls, matrix: Float[Array, "out in"]) -> Self:
+    def of(cls, matrix: Float[Array, "*E out in"]) -> Self:
         matrix = matrix.astype(jnp.float32)
         scales = jnp.maximum(jnp.abs(matrix).max(-1, keepdims=True), 1e-30) / 127
         return cls(jnp.round(matrix / scales).astype(jnp.int8), scales)
@@ -26,10 +26,25 @@ class Quantised(NamedTuple):
         return self.values.shape
 
 
+class BlockScaled(NamedTuple):
+    """A matrix in FP8, with a scale for each of G equal runs of a row. The scales' dtype is its precision."""
+
+    values: Float[Array, "*E out in"]
+    scales: Float[Array, "*E out G"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def widened(self) -> Float[Array, "*E out in"]:
+        runs = self.values.astype(jnp.float32).reshape(*self.scales.shape, -1)
+        return (runs * self.scales[..., None]).reshape(self.shape).astype(self.scales.dtype)
+
+
 class LowRank(NamedTuple):
     """The matrix `base + up @ down`, with one correction (A = 1) or one for each row (A = B)."""
 
-    base: Float[Array, "out in"] | Quantised
+    base: Float[Array, "out in"] | Quantised | BlockScaled
     down: Float[Array, "A rank in"]
     up: Float[Array, "A out rank"]
 
@@ -38,7 +53,7 @@ class LowRank(NamedTuple):
         return self.base.shape
 
 
-Matrix = Float[Array, "out in"] | LowRank | Quantised
+Matrix = Float[Array, "out in"] | LowRank | Quantised | BlockScaled
 
 
 def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N out"]:
@@ -48,6 +63,9 @@ def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N
         correction = groups @ weight.down.mT @ weight.up.mT
         return project(inputs, weight.base) + correction.reshape(*inputs.shape[:-1], -1)
     rows = inputs.reshape(-1, inputs.shape[-1])
+    if isinstance(weight, BlockScaled):
+        # Tied to the rows, so that XLA cannot widen every matrix ahead of a loop and keep them all.
+        weight = jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(rows)))[0].widened()
     outputs = _integer_product(rows, weight) if isinstance(weight, Quantised) else _product(rows, weight)
     return outputs.reshape(*inputs.shape[:-1], -1)
 
@@ -66,6 +84,15 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
 
 @jax.custom_vjp
 def _integer_product(rows: Float[Array, "R in"], weight: Quantised) -> Float[Array, "R out"]:
+    return jax.lax.platform_dependent(rows, weight, cpu=_product_of_digits, default=_widened_product)
+
+
+def _widened_product(rows: Array, weight: Quantised) -> Array:
+    """An accelerator widens the values as it reads them."""
+    return _plain_product(rows, weight.values.astype(jnp.bfloat16)) * weight.scales.T
+
+
+def _product_of_digits(rows: Array, weight: Quantised) -> Array:
     """Rounds each row to two int8 digits, since one would lose all but its few largest channels."""
     high = Quantised.of(rows)
     low = jnp.round((rows / high.scales - high.values) * 254).astype(jnp.int8)

@@ -17,8 +17,10 @@ class Rotation(NamedTuple):
     sin: Float[Array, "B 1 N D/2"]
 
     def __call__(self, heads: Float[Array, "B heads N D"]) -> Float[Array, "B heads N D"]:
-        low, high = jnp.split(heads, 2, axis=-1)
-        return jnp.concatenate([low * self.cos - high * self.sin, high * self.cos + low * self.sin], -1)
+        """Channels past the rotary ones pass unchanged."""
+        pairs = self.cos.shape[-1]
+        low, high, rest = jnp.split(heads, [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([low * self.cos - high * self.sin, high * self.cos + low * self.sin, rest], -1)
 
 
 class Rope(pydantic.BaseModel, frozen=True):
@@ -27,7 +29,7 @@ class Rope(pydantic.BaseModel, frozen=True):
     rope_type: Literal["default", "linear", "llama3", "yarn"]
     rope_theta: PositiveFloat
     original_max_position_embeddings: PositiveInt
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: float = pydantic.Field(default=1, gt=0, le=1)
     factor: PositiveFloat = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -50,12 +52,13 @@ class Rope(pydantic.BaseModel, frozen=True):
         return int(self.factor * self.original_max_position_embeddings) * (self.rope_type == "yarn")
 
     def at(self, positions: Int[Array, "B N"], head_dim: int) -> Rotation:
-        plain = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        channels = int(head_dim * self.partial_rotary_factor)
+        plain = self.rope_theta ** (-np.arange(0, channels, 2) / channels)
         slowed = self._slowed_share(plain)
         frequencies = plain * (1 - slowed + slowed / self.factor)
         angles = positions[:, None, :, None] * frequencies.astype(np.float32)
         # Scaling by a matrix product keeps XLA from computing the waves again for every head.
-        amplitude = self._amplitude() * jnp.eye(head_dim)
+        amplitude = self._amplitude() * jnp.eye(2 * len(plain))
         waves = contract("bgnd,de->bgne", jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1), amplitude)
         return Rotation(*jnp.split(waves, 2, axis=-1))
 

@@ -1,17 +1,20 @@
 """The decoder-only transformer that every supported family shares."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from tts_jax.models import sharding
 from tts_jax.models.attention import Attention
 from tts_jax.models.block import Block
-from tts_jax.models.cache import Cache, Entries, KeyValues
+from tts_jax.models.cache import Cache, Entries
 from tts_jax.models.config import ModelConfig
-from tts_jax.models.layers import MLP, Embedding, Linear, RMSNorm
+from tts_jax.models.deltanet import DeltaNet
+from tts_jax.models.experts import SparseMLP
+from tts_jax.models.layers import MLP, Embedding, Head, RMSNorm
 from tts_jax.models.rope import Rotation
 from tts_jax.models.window import WHOLE, Window
 
@@ -30,29 +33,46 @@ class Reading(NamedTuple):
     entries: Entries
 
 
+def stream_norm(config: ModelConfig) -> RMSNorm:
+    return RMSNorm(config.hidden_size, config.rms_norm_eps, zero_centred=config.family.hybrid)
+
+
 class Layer(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = MLP(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+    def __init__(self, config: ModelConfig, place: int = 0) -> None:
+        self.input_layernorm, self.post_attention_layernorm = stream_norm(config), stream_norm(config)
+        self.recurrent = place in config.recurrent_layers
+        if config.deltanet and self.recurrent:
+            self.linear_attn = DeltaNet(config, config.deltanet)
+        else:
+            self.self_attn = Attention(config)
+        self.mlp = (
+            SparseMLP(config.hidden_size, config.experts)
+            if config.experts and config.experts.serve(place)
+            else MLP(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        )
 
     # Layers are unrolled, since a scan would copy each one's weights on every step. With `jit`
-    # they are still traced only once.
+    # each kind is still traced only once.
     @jax.jit
     def __call__(
-        self, stream: Float[Array, "B N H"], cached: KeyValues, block: Block, rotate: Rotation
-    ) -> tuple[Float[Array, "B N H"], KeyValues]:
-        attended, fresh = self.self_attn(self.input_layernorm(stream), cached, block, rotate)
-        stream += attended
-        return stream + self.mlp(self.post_attention_layernorm(stream)), fresh
+        self, stream: Float[Array, "B N H"], cached: Any, block: Block, rotate: Rotation, *earlier: Any
+    ) -> tuple[Float[Array, "B N H"], Any]:
+        """Takes this layer's part of a `Cache`, and gives its `Entries`."""
+        inputs, like = self.input_layernorm(stream), self.input_layernorm.weight.get_value()
+        fresh: Any
+        if self.recurrent:
+            mixed, fresh = self.linear_attn(inputs, cached, block.sees_block)
+        else:
+            mixed, fresh = self.self_attn(inputs, cached, block, rotate, *earlier)
+        stream = sharding.by_rows(stream + mixed, like)
+        return sharding.by_rows(stream + self.mlp(self.post_attention_layernorm(stream)), like), fresh
 
 
 class Body(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         self.embed_tokens = Embedding(config.hidden_size, config.vocab_size)
-        self.layers = nnx.List([Layer(config) for _ in range(config.num_hidden_layers)])
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.layers = nnx.List([Layer(config, place) for place in range(config.num_hidden_layers)])
+        self.norm = stream_norm(config)
 
 
 class Transformer(nnx.Module):
@@ -60,7 +80,7 @@ class Transformer(nnx.Module):
         self.config = config
         self.model = Body(config)
         tied = config.tie_word_embeddings
-        self.lm_head = None if tied else Linear(config.hidden_size, config.vocab_size)
+        self.lm_head = None if tied else Head(config.hidden_size, config.vocab_size)
 
     def read(
         self,

@@ -10,7 +10,7 @@ _SHORT_MEMORY, _LONG_MEMORY = 0.93, 0.99
 
 
 class Planner:
-    """Plans the batches of one run. It may be asked for a plan before it hears of the last one."""
+    """Plans the chunks of one batch. It may be asked for a plan before it hears of the last one."""
 
     def __init__(self, menu: Menu, costs: Costs) -> None:
         self._menu, self._recent, self._settled = menu, Forecast(), Forecast().scaled(0.01)
@@ -21,11 +21,6 @@ class Planner:
     @property
     def adapted(self) -> bool:
         return self._training.active or self._menu.pretrained
-
-    def start_batch(self) -> None:
-        """An update needs S rounds of one batch."""
-        if self._until_update > 0:
-            self._until_update = max(self._until_update, self._menu.stride)
 
     def plan(self) -> Plan:
         shapes, training, rounds = self._shapes, self._training, self._menu.chunk

@@ -1,20 +1,35 @@
 """Collects a row's tokens into text and statistics."""
 
 import dataclasses
+import itertools
+import statistics
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import tokenizers
 
 from tts_jax.engine.state import Status, StepInfo
 from tts_jax.errors import NumericalError
 from tts_jax.runtime.request import Request
-from tts_jax.text.stream import TextStream
+from tts_jax.text.stream import TextStream, split_reasoning
+
+
+class Clocks(NamedTuple):
+    """Three clocks, of which one runs at a time."""
+
+    compile_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
 
 
 @dataclasses.dataclass
 class Stats:
-    """Counts are this answer's own. Times are its batch's, up to the end of this answer."""
+    """One answer's counts, and the times from the start of its prefill to its end.
+
+    Attributes:
+        round_sizes: The tokens of each round.
+        decode_seconds: Is shared with the other rows of its batch, and leaves out their prefill.
+    """
 
     prompt_tokens: int
     tokens: int = 0
@@ -24,24 +39,50 @@ class Stats:
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    round_sizes: list[int] = dataclasses.field(default_factory=list, repr=False)
 
     @property
     def acceptance_length(self) -> float:
         """Mean tokens per round, the target's own token included."""
-        return self.tokens / self.rounds
+        return self.tokens / max(self.rounds, 1)
+
+    @property
+    def acceptance_by_position(self) -> list[float]:
+        """Over the rounds that begin in each stretch of 256 tokens."""
+        starts = itertools.accumulate(self.round_sizes, initial=0)
+        stretches = itertools.groupby(
+            zip(starts, self.round_sizes, strict=False), lambda each: each[0] // 256
+        )
+        return [statistics.fmean(size for _, size in rounds) for _, rounds in stretches]
 
     @property
     def tokens_per_second(self) -> float:
-        return self.tokens / self.decode_seconds
+        return self.tokens and self.tokens / self.decode_seconds
+
+    def count_round(self, tokens: int, plain: bool) -> None:
+        self.round_sizes.append(tokens)
+        self.tokens, self.rounds, self.plain_rounds = (
+            self.tokens + tokens,
+            self.rounds + 1,
+            self.plain_rounds + plain,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One answer. An end token is in `token_ids` but not in `text`; nor is a stop string."""
+    """One answer. An end token is in `token_ids` but not in `text`; nor is a stop string.
+
+    `reasoning` and `answer` are the two parts of a thinking model's text. For any other, they are
+    None and the text.
+    """
 
     id: Any
+    place: int
     sample: int
+    turn: int
     text: str
+    reasoning: str | None
+    answer: str
     token_ids: list[int]
     logprobs: list[float] | None
     finish_reason: Literal["stop", "length"]
@@ -52,43 +93,56 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The answer as `--json` prints it."""
-        fields = dict(vars(self))
-        stats = fields.pop("stats")
+        fields = vars(self) | vars(self.stats)
+        del fields["stats"], fields["round_sizes"]
         if self.logprobs is None:
             del fields["logprobs"]
-        return {**fields, **vars(stats), "acceptance_length": stats.acceptance_length}
+        by_position = [round(length, 3) for length in self.stats.acceptance_by_position]
+        return fields | {
+            "acceptance_length": self.stats.acceptance_length,
+            "acceptance_by_position": by_position,
+        }
 
 
 class Answer:
     """An answer under way."""
 
     def __init__(self, request: Request, tokenizer: tokenizers.Tokenizer) -> None:
-        self._request = request
-        self._stream = TextStream(tokenizer, request.stop)
+        self.request, self._tokenizer = request, tokenizer
+        self._stream = TextStream(tokenizer, request.terms.options.stop)
         self._pieces: list[str] = []
         self._taken = 0
-        self._token_ids: list[int] = []
         self._logprobs: list[float] = []
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self._began = Clocks(0, 0, 0)
+        self.token_ids: list[int] = []
+        self.finish_reason: Literal["stop", "length"] | None = None if request.max_tokens else "length"
         self.stats = Stats(prompt_tokens=len(request.tokens))
 
-    def absorb(self, info: StepInfo, row: int) -> None:
+    def begin(self, before_prefill: Clocks, after_prefill: Clocks) -> None:
+        self._began = before_prefill
+        self.stats.prefill_seconds = after_prefill.prefill_seconds - before_prefill.prefill_seconds
+
+    def absorb(self, info: StepInfo, row: int, now: Clocks) -> None:
         """Takes in this answer's row of a step, as far as the answer goes."""
+        stats = self.stats
+        stats.compile_seconds = now.compile_seconds - self._began.compile_seconds
+        stats.decode_seconds = now.decode_seconds - self._began.decode_seconds
         if info.update is not None:
-            self.stats.updates += int(info.update.applied[row])
+            stats.updates += int(info.update.applied[row])
         for tokens, logprobs, count, status in zip(*(field[:, row] for field in info.rounds), strict=True):
             if status == Status.FAILED:
                 raise NumericalError(
-                    f"the target's logits are not finite after {self.stats.tokens} tokens; "
+                    f"the target's logits are not finite after {stats.tokens} tokens; "
                     "its weights may be damaged"
                 )
-            self.stats.rounds += int(count > 0)
-            self.stats.plain_rounds += int(count > 0 and len(tokens) == 1)
             for token, logprob in zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True):
-                self._add(token, logprob)
-                if self.finish_reason:
-                    self._pieces.append(self._stream.flush())
-                    return
+                if not self.finish_reason:
+                    self._add(token, logprob)
+            if added := len(self.token_ids) - stats.tokens:
+                stats.count_round(added, plain=len(tokens) == 1)
+            if self.finish_reason:
+                self._pieces.append(self._stream.flush())
+                return
 
     def take_text(self) -> str:
         """The text that has been settled since the last call."""
@@ -96,29 +150,34 @@ class Answer:
         return "".join(fresh)
 
     def result(self) -> Result:
-        request = self._request
+        request, options, text = self.request, self.request.terms.options, "".join(self._pieces)
         assert self.finish_reason is not None
+        assert options.seed is not None
+        reasoning, answer = split_reasoning(self._tokenizer.decode(request.tokens[-8:].tolist()), text)
         return Result(
             id=request.place if request.record.id is None else request.record.id,
+            place=request.place,
             sample=request.sample,
-            text="".join(self._pieces),
-            token_ids=self._token_ids,
-            logprobs=self._logprobs if request.logprobs else None,
+            turn=request.turn,
+            text=text,
+            reasoning=reasoning,
+            answer=answer,
+            token_ids=self.token_ids,
+            logprobs=self._logprobs if options.logprobs else None,
             finish_reason=self.finish_reason,
-            seed=request.seed,
+            seed=options.seed,
             settings=request.settings,
             record=request.record.fields,
             stats=self.stats,
         )
 
     def _add(self, token: int, logprob: float) -> None:
-        self._token_ids.append(token)
+        self.token_ids.append(token)
         self._logprobs.append(logprob)
-        self.stats.tokens += 1
-        is_end = token in self._request.end_tokens
+        is_end = token in self.request.terms.end_tokens
         if not is_end:
             self._pieces.append(self._stream.push(token))
         if is_end or self._stream.stopped:
             self.finish_reason = "stop"
-        elif self.stats.tokens == self._request.max_tokens:
+        elif len(self.token_ids) == self.request.max_tokens:
             self.finish_reason = "length"

@@ -17,14 +17,7 @@ from tts_jax.runtime import defaults
 WEIGHTLESS_DRAFTERS: dict[str, Drafter] = {"none": NoDrafter(), "ngram": NgramDrafter()}
 
 
-def assemble(
-    options: EngineOptions,
-    device: defaults.DeviceDefaults,
-    target: LanguageModel,
-    drafter: Drafter,
-    saved: Parameterisation | None,
-) -> tuple[Decoder, Menu]:
-    """`saved` is the kind of a loaded adapter."""
+def menu_for(options: EngineOptions, device: defaults.DeviceDefaults, drafter: Drafter, rows: int) -> Menu:
     adapt, weightless = options.adapt, not isinstance(drafter, TrainableDrafter)
     if weightless and (adapt == "on" or options.adapter):
         name = "none" if isinstance(drafter, NoDrafter) else "ngram"
@@ -35,36 +28,50 @@ def assemble(
     # A given value is obeyed in every round, and gbv could not finish a correction in a plain one.
     free = not (options.drafts or options.draft_length or adapt == "on" or options.verify == "gbv")
     stride = options.stride or defaults.STRIDE
-    menu = Menu(
-        shapes=_shapes(options, device, drafter),
+    return Menu(
+        shapes=_shapes(options, device, drafter, rows),
         plain=free and not isinstance(drafter, NoDrafter),
         adapt=adapt,
         stride=stride,
         spaces_updates=options.stride is None,
         patience=device.patience,
         chunk=stride if adapt == "on" or device.runs_ahead else 1,
-        pretrained=saved is not None,
+        pretrained=options.adapter is not None,
     )
+
+
+def decoder_for(
+    options: EngineOptions,
+    menu: Menu,
+    target: LanguageModel,
+    drafter: Drafter,
+    saved: Parameterisation | None,
+) -> Decoder:
+    """`saved` is the kind of a loaded adapter."""
     shape = menu.shapes[0]
     return decoder(
         target,
         drafter,
         rule=options.verify,
-        learner=_learner(options, adapt != "off", device, saved),
+        learner=_learner(options, menu.adapt != "off", saved),
         drafts=shape.drafts,
         draft_length=shape.length,
         nodes=shape.nodes,
         min_gain=shape.min_gain,
-        stride=stride,
-    ), menu
+        stride=menu.stride,
+    )
 
 
-def _shapes(options: EngineOptions, device: defaults.DeviceDefaults, drafter: Drafter) -> tuple[Shape, ...]:
-    """The device's shapes as the options allow them, with its guess first."""
-    guess = max((shape for shape in device.shapes if shape.nodes <= device.nodes), key=lambda s: s.nodes)
+def _shapes(
+    options: EngineOptions, device: defaults.DeviceDefaults, drafter: Drafter, rows: int
+) -> tuple[Shape, ...]:
+    """The device's shapes as the options allow them, with its guess for so many rows first."""
     if options.verify == "gbv":
-        length = options.draft_length or min(guess.length, defaults.GBV_LENGTH)
+        length = options.draft_length or min(device.nodes(1), defaults.GBV_LENGTH)
         return (Shape(options.drafts or 1, length, length),)
+    guess = max(
+        (shape for shape in device.shapes if shape.nodes <= device.nodes(rows)), key=lambda s: s.nodes
+    )
     others = () if isinstance(drafter, NoDrafter) else device.shapes
     return tuple(dict.fromkeys(_obeying(options, _suiting(drafter, shape)) for shape in (guess, *others)))
 
@@ -85,13 +92,15 @@ def _obeying(options: EngineOptions, shape: Shape) -> Shape:
     return shape._replace(drafts=drafts, nodes=nodes)
 
 
-def _learner(
-    options: EngineOptions, trains: bool, device: defaults.DeviceDefaults, saved: Parameterisation | None
-) -> Learner | None:
+def _learner(options: EngineOptions, trains: bool, saved: Parameterisation | None) -> Learner | None:
     weights = _parameterisation(options, saved)
     if not trains:
         return Learner(optimizer=None, trains=saved) if saved else None
-    if isinstance(weights, FullWeights) and options.adapt_scope == "request" and device.batch_size > 1:
+    if (
+        isinstance(weights, FullWeights)
+        and options.adapt_scope == "request"
+        and (options.batch_size or 1) > 1
+    ):
         raise InputError("full weights under scope 'request' need a batch size of 1")
     return Learner(
         optimizer=clipped_adam(options.learning_rate or weights.learning_rate),
@@ -101,6 +110,7 @@ def _learner(
         depth_decay=options.adapt_depth_decay,
         scope=options.adapt_scope,
         pipelined=options.adapt_timing == "pipelined",
+        latest_only=options.adapt_rounds == "latest",
     )
 
 

@@ -1,22 +1,21 @@
-"""Drives one batch of prompts through the device, a planned chunk at a time."""
+"""Rows that each take one request after another, decoded a planned chunk at a time."""
 
 import collections
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from tts_jax import hosts
 from tts_jax.adapt.learner import Adapter, UpdateInfo
 from tts_jax.engine.state import Rounds, Status, StepInfo
 from tts_jax.planning.plan import Outcome, Plan
 from tts_jax.planning.planner import Planner
-from tts_jax.runtime.request import Request, stack_sampling
+from tts_jax.runtime import buckets
+from tts_jax.runtime.answer import Answer, Clocks
 from tts_jax.runtime.worker import Setup, Worker
-
-# Each bucket is compiled apart, so the smallest is kept for batches that cannot outgrow it.
-_SMALLEST_BUCKET, _USUAL_FIRST_BUCKET = 256, 512
+from tts_jax.sampling import Sampling
 
 
 class _Chunk(NamedTuple):
@@ -33,79 +32,90 @@ class _Chunk(NamedTuple):
         return Outcome(counts, np.asarray(self.rounds.drafter_passes), agreement)
 
 
-def first_bucket(requests: Sequence[Request]) -> int:
-    longest = max(len(request.tokens) + request.max_tokens for request in requests)
-    return _SMALLEST_BUCKET if longest <= _SMALLEST_BUCKET else _USUAL_FIRST_BUCKET
+class _Launched(NamedTuple):
+    """A row may have a new answer by the time that the chunk is read."""
+
+    plan: Plan
+    chunk: _Chunk
+    answers: dict[int, Answer]
 
 
 class Batch:
-    """Decodes `size` rows. Spare rows stay idle."""
+    """Decodes `size` rows, whose requests use the same filters as `sampling`.
+
+    Attributes:
+        answers: Those under way, by row.
+    """
 
     def __init__(
-        self, setup: Setup, planner: Planner, requests: Sequence[Request], size: int, adapter: Adapter | None
+        self,
+        setup: Setup,
+        planner: Planner,
+        sampling: Sampling,
+        size: int,
+        capacity: int,
+        adapter: Adapter | None,
     ) -> None:
-        self._planner, self._runs_ahead = planner, setup.device.runs_ahead
-        self._prompts = [request.tokens for request in requests] + [[]] * (size - len(requests))
-        rows = [*requests, *[requests[0]] * (size - len(requests))]
-        self._lengths = np.array([len(prompt) for prompt in self._prompts], np.int32)
-        self._final_lengths = self._lengths + [row.max_tokens for row in rows]
-        self._ended = self._lengths == 0
-        self._least_bucket = first_bucket(requests)
-
-        planner.start_batch()
-        self._first_plan = planner.plan()
-        key_data = np.stack([row.key_data for row in rows])
-        capacity = self._bucket([self._first_plan] * (1 + self._runs_ahead))
-        self._worker = Worker(setup, key_data, stack_sampling(rows), capacity, adapter)
+        self._planner, self._programs, self._runs_ahead = planner, setup.programs, setup.device.runs_ahead
+        self._worker = Worker(setup, sampling, size, capacity, adapter)
+        self._least_capacity, self._prefill_seconds = capacity, 0.0
+        self._launched: collections.deque[_Launched] = collections.deque()
+        self.size = size
+        self.answers: dict[int, Answer] = {}
 
     @property
     def adapter(self) -> Adapter | None:
         return self._worker.adapter
 
-    def prefill(self) -> None:
-        self._worker.prefill(self._prompts, self._planner.adapted)
-        self._worker.wait()
+    @property
+    def clocks(self) -> Clocks:
+        decoding = self._programs.clock() - self._prefill_seconds
+        return Clocks(self._programs.compile_seconds, self._prefill_seconds, decoding)
 
-    def steps(self) -> Iterator[StepInfo]:
-        """Yields each chunk's results, as NumPy arrays, until every row has ended.
+    def start(self, row: int, answer: Answer) -> None:
+        """Reads a prompt into a row. The cache shrinks if a long answer has left it."""
+        before, self.answers[row] = self.clocks, answer
+        self._worker.resize(self._capacity([each.plan for each in self._launched]))
+        self._worker.admit(row, answer.request, self._planner.adapted)
+        self._worker.wait()
+        self._prefill_seconds += self.clocks.decode_seconds - before.decode_seconds
+        answer.begin(before, self.clocks)
+
+    def step(self) -> dict[int, Answer]:
+        """Reads one chunk into the answers, and returns those that it ended, whose rows are now free.
 
         A plan follows from the chunks that have been read, however many more are ready.
         """
-        plans = itertools.chain([self._first_plan], iter(self._planner.plan, None))
-        launched: collections.deque[tuple[Plan, _Chunk]] = collections.deque()
-        while not self._ended.all():
-            while len(launched) <= self._runs_ahead:
-                plan = next(plans)
-                if (
-                    capacity := self._bucket([plan, *(each for each, _ in launched)])
-                ) > self._worker.capacity:
-                    self._worker.grow(capacity)
-                launched.append((plan, jax.copy_to_host_async(self._launch(plan))))
-            plan, chunk = launched.popleft()
-            chunk = jax.device_get(chunk)
-            self._planner.observe(plan, chunk.outcome())
-            info = chunk.rounds.info
-            self._lengths += info.counts.sum(0)
-            self._ended |= np.asarray(info.status[-1]) != Status.RUNNING
-            yield StepInfo(info, chunk.update)
+        while len(self._launched) <= self._runs_ahead:
+            self._launch()
+        plan, chunk, answers = self._launched.popleft()
+        chunk = jax.device_get(chunk)
+        self._planner.observe(plan, chunk.outcome())
+        current, clocks = {row: x for row, x in answers.items() if self.answers.get(row) is x}, self.clocks
+        for row, answer in current.items():
+            answer.absorb(StepInfo(chunk.rounds.info, chunk.update), row, clocks)
+        return {row: self.answers.pop(row) for row, answer in current.items() if answer.finish_reason}
 
-    def end(self, row: int) -> None:
-        """Ends a row for a reason that only the host can see."""
-        self._ended[row] = True
-
-    def _launch(self, plan: Plan) -> _Chunk:
+    def _launch(self) -> None:
         worker = self._worker
+        plan, ended = hosts.agreed((self._planner.plan(), ~np.isin(range(self.size), list(self.answers))))
+        worker.resize(max(worker.capacity, self._capacity([plan, *(each.plan for each in self._launched)])))
         if plan.forget:
             worker.adapter = None
-        rounds = worker.rounds(plan.work, self._ended.copy(), plan.min_gain)
-        return _Chunk(
+        rounds = worker.rounds(plan.work, ended, plan.min_gain)
+        chunk = _Chunk(
             rounds, worker.update() if plan.update else None, worker.audit() if plan.audit else None
         )
+        self._launched.append(_Launched(plan, jax.copy_to_host_async(chunk), dict(self.answers)))
 
-    def _bucket(self, unread: Sequence[Plan]) -> int:
-        """The power of two that holds all that these plans may add, and their drafter's scratch."""
+    def _capacity(self, unread: Sequence[Plan]) -> int:
+        """The bucket that holds all that these plans may add, and their drafter's scratch."""
         headroom = 0
         for (shape, rounds, _), *_ in unread:
             headroom += rounds + (shape.length * (rounds + shape.drafts) if shape else 0)
-        needed = np.minimum(self._lengths + headroom, self._final_lengths)[~self._ended].max()
-        return max(self._least_bucket, 1 << int(needed - 1).bit_length())
+        needed = max(
+            len(answer.request.tokens)
+            + min(answer.stats.tokens + max(headroom, 1), answer.request.max_tokens)
+            for answer in self.answers.values()
+        )
+        return max(self._least_capacity, buckets.holding(needed))

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -13,11 +12,11 @@ import jax
 import numpy as np
 import pydantic
 
-from tts_jax import __version__, hardware
+from tts_jax import __version__, hardware, hosts
 from tts_jax.planning.plan import Cost, Work
-from tts_jax.runtime.programs import cache_folder
 from tts_jax.runtime.worker import Setup, Worker
 from tts_jax.sampling import Sampling
+from tts_jax.storage import cache_folder, replacing
 from tts_jax.tree import NO_TOKEN
 
 _FEWEST_TRIALS, _MOST_TRIALS, _SECONDS_OF_TRIALS = 3, 9, 2.0
@@ -35,20 +34,20 @@ class _Stored(pydantic.BaseModel, extra="forbid"):
 
 
 class CostTable:
-    """The costs of one pair of models on one device, at the batch size of `sampling`.
+    """The costs of one pair of models on one device, for `size` rows.
 
     `sampling` and `capacity` are the caller's, so that it can reuse what is compiled here.
     """
 
-    def __init__(self, setup: Setup, sampling: Sampling, capacity: int) -> None:
-        self._setup, self._size = setup, np.size(sampling.temperature)
+    def __init__(self, setup: Setup, sampling: Sampling, size: int, capacity: int) -> None:
+        self._setup, self._size = setup, size
         self._sampling = sampling._replace(
-            temperature=np.ones(self._size, np.float32),
-            max_tokens=np.full(self._size, 2**30, np.int32),
+            temperature=np.ones(1, np.float32),
+            max_tokens=np.full(1, 2**30, np.int32),
             end_tokens=np.full_like(sampling.end_tokens, NO_TOKEN),
         )
         self.path = cache_folder() / "costs" / f"{_digest(self._subject())}.json"
-        self._stored = _read(self.path) or _Stored(software=_software(), capacity=capacity)
+        self._stored = hosts.agreed(_read(self.path) or _Stored(software=_software(), capacity=capacity))
 
     def round(self, work: Work) -> Cost:
         return self._entry("round", work, self._measure_round)
@@ -64,12 +63,10 @@ class CostTable:
             name += f", {learner.trains}, scope {learner.scope}, S {self._setup.menu.stride}"
         if name not in self._stored.seconds:
             with self._setup.programs.off_the_clock():
-                worker = Worker(
-                    self._setup, np.zeros((self._size, 2), np.uint32), self._sampling, self._stored.capacity
-                )
-                worker.prefill([[0]] * self._size, work.adapted)
-                self._stored.seconds[name] = measure(worker, work)
-            _write(self.path, self._stored)
+                worker = Worker(self._setup, self._sampling, self._size, self._stored.capacity, running=True)
+                self._stored.seconds[name] = hosts.agreed(measure(worker, work))
+            if hosts.leads():
+                _write(self.path, self._stored)
         return Cost(*self._stored.seconds[name])
 
     def _measure_round(self, worker: Worker, work: Work) -> Cost:
@@ -104,14 +101,17 @@ class CostTable:
         turns: list[list[tuple[float, float]]] = []
         deadline = time.perf_counter() + _SECONDS_OF_TRIALS
         with self._setup.programs.progress("Measuring costs for the planner, once"):
-            while len(turns) < (_MOST_TRIALS if time.perf_counter() < deadline else _FEWEST_TRIALS):
+            while len(turns) < hosts.agreed(
+                _MOST_TRIALS if time.perf_counter() < deadline else _FEWEST_TRIALS
+            ):
                 turns.append([timed(task) for task in tasks])
         return [list(column) for column in zip(*turns, strict=True)]
 
     def _subject(self) -> tuple[object, ...]:
         decoder, _, weights, _, _ = self._setup
         dtypes = [sorted({str(x.dtype) for x in jax.tree.leaves(part)}) for part in weights[:2]]
-        return hardware.description(), decoder.target, decoder.drafter, dtypes, self._size
+        mesh = jax.typeof(weights.target["model.norm.weight"]).sharding.mesh.shape_tuple
+        return hardware.description(), decoder.target, decoder.drafter, dtypes, mesh, self._size
 
 
 def _software() -> dict[str, str]:
@@ -135,6 +135,5 @@ def _write(path: Path, stored: _Stored) -> None:
     # A table that cannot be kept is only measured again.
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_text(stored.model_dump_json(indent=1), encoding="utf-8")
-        partial.replace(path)
+        with replacing(path) as file:
+            file.write(stored.model_dump_json(indent=1).encode())

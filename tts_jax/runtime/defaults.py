@@ -39,7 +39,7 @@ class DeviceDefaults(NamedTuple):
         free_rows: A guess at how many rows the target reads for little more than the cost of one.
         int8_drafter: Whether the drafter is quantised, which cannot change the law of the output.
         patience: The rounds before "auto" tries to train a drafter that is doing well.
-        batch_size: The most prompts to decode at once.
+        batch_size: The most prompts to decode at once, on each device of the data axis.
         prefill_chunk: The prompt tokens read in one pass.
         runs_ahead: Whether the host reads S rounds while the device runs the next S. On a CPU the
             two would only compete, so it reads each round before the next.
@@ -56,14 +56,13 @@ class DeviceDefaults(NamedTuple):
     free_rows: int = 128
     int8_drafter: bool = False
     patience: int = 64
-    batch_size: int = 8
+    batch_size: int = 32
     prefill_chunk: int = 512
     runs_ahead: bool = True
 
-    @property
-    def nodes(self) -> int:
+    def nodes(self, rows: int) -> int:
         """The size of tree that the planner starts from."""
-        return min(max(self.free_rows // self.batch_size - 1, 3), 15)
+        return min(max(self.free_rows // rows - 1, 3), 15)
 
 
 _CPU = DeviceDefaults(
@@ -74,19 +73,19 @@ _CPU = DeviceDefaults(
     free_rows=6,
     int8_drafter=True,
     patience=1024,
-    batch_size=1,
+    batch_size=16,
     prefill_chunk=64,
     runs_ahead=False,
 )
 
 
-def for_device(dtype: str) -> DeviceDefaults:
-    if not hardware.on_cpu():
+def for_device(dtype: str, on_cpu: bool) -> DeviceDefaults:
+    if not on_cpu:
         return DeviceDefaults()
     if dtype == "float32":
         return _CPU._replace(int8_drafter=False)
     return _CPU._replace(free_rows=16) if hardware.cpu_multiplies_bfloat16() else _CPU
 
 
-def dtype_for(stored: str | None) -> str:
-    return "float32" if stored == "float32" and hardware.on_cpu() else "bfloat16"
+def dtype_for(stored: str | None, on_cpu: bool) -> str:
+    return "float32" if stored == "float32" and on_cpu else "bfloat16"

@@ -1,22 +1,18 @@
 """Compiles ahead of each first call, so that compilation is shown and is timed apart."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Hashable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
-import platformdirs
 
 from tts_jax import hardware
 from tts_jax.progress import Progress
+from tts_jax.storage import cache_folder
 
 _LARGEST_REHEARSAL = 2**29
-
-
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("tts-jax")
 
 
 def enable_persistent_cache() -> None:
@@ -25,15 +21,14 @@ def enable_persistent_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
 
 
-def bytes_of(arrays: Any) -> int:
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
-
-
 class Programs:
-    """The executables of one engine, by function and by the shapes of its arguments."""
+    """The executables of one engine, by function and by the shapes of its arguments.
 
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    On a mesh, `place` gives the shardings of any results, so that one program's suit the next.
+    """
+
+    def __init__(self, progress: Progress, place: Callable[[Any], Any] | None = None) -> None:
+        self.progress, self._place = progress, place
         self.compile_seconds = 0.0
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
 
@@ -43,9 +38,11 @@ class Programs:
         signature = (function, structure, *static.items(), *((x.shape, x.dtype) for x in leaves))
         if signature not in self._compiled:
             with self.off_the_clock(), self.progress(f"Compiling {purpose}"):
-                self._compiled[signature] = function.lower(*arguments, **static).compile()
-                _rehearse(self._compiled[signature], arguments)
+                self._compiled[signature] = self._compile(function, arguments, static)
         return self._compiled[signature]
+
+    def run(self, purpose: str, function: Any, *arguments: Any, **static: Hashable) -> Any:
+        return self.get(purpose, function, *arguments, **static)(*arguments)
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -58,12 +55,30 @@ class Programs:
         """Seconds on a clock that stands still during compilation."""
         return time.perf_counter() - self.compile_seconds
 
+    def _compile(
+        self, function: Any, arguments: tuple[Any, ...], static: dict[str, Hashable]
+    ) -> jax.stages.Compiled:
+        traced = function.trace(*arguments, **static)
+        if self._place is None:
+            program = traced.lower().compile()
+            _rehearse(program, arguments)
+            return program
+        whole = self._place(jax.ShapeDtypeStruct((), bool))
+        donated = [any(x.donated for x in jax.tree.leaves(each)) for each in traced.args_info[0]]
+        placed = jax.jit(
+            functools.partial(function, **static),
+            in_shardings=jax.tree.map(lambda x: getattr(x, "sharding", whole), arguments),
+            out_shardings=self._place(traced.out_info),
+            donate_argnums=[place for place, lost in enumerate(donated) if lost],
+        )
+        return placed.lower(*arguments).compile()
+
 
 def _rehearse(program: jax.stages.Compiled, arguments: tuple[Any, ...]) -> None:
     """On a CPU, XLA builds its library kernels in a program's first run, which takes over a second."""
     leaves, structure = jax.tree.flatten(arguments)
     donated = [info.donated for info in jax.tree.leaves(program.args_info)]
-    spent = bytes_of([x for x, lost in zip(leaves, donated, strict=True) if lost])
+    spent = sum(x.size * x.dtype.itemsize for x, lost in zip(leaves, donated, strict=True) if lost)
     if hardware.on_cpu() and 0 < spent <= _LARGEST_REHEARSAL:
         copies = [
             jax.device_put(x, may_alias=False) if lost else x for x, lost in zip(leaves, donated, strict=True)

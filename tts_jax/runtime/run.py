@@ -1,64 +1,144 @@
-"""The host loop: requests in, text and results out, in order."""
+"""The host loop: requests in, text and results out."""
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import tokenizers
 
 from tts_jax.adapt.learner import Adapter
+from tts_jax.planning.plan import Menu
 from tts_jax.planning.planner import Planner
+from tts_jax.runtime import buckets
 from tts_jax.runtime.answer import Answer, Result
-from tts_jax.runtime.batch import Batch, first_bucket
+from tts_jax.runtime.batch import Batch
 from tts_jax.runtime.cost_table import CostTable
-from tts_jax.runtime.request import Request, stack_sampling
+from tts_jax.runtime.request import Request, Requests
 from tts_jax.runtime.worker import Setup
 
 
-class Run:
-    """One call's requests. Iterating yields each answer's text, piece by piece, then its result.
+class Means(NamedTuple):
+    """What an engine lends to its runs.
 
     Attributes:
-        adapter: What the drafter has learned from the batches finished so far.
+        menu: For a number of rows, in place of that of `setup`.
+        rows: Given the tokens that a row may reach, how many such rows fit and pay.
     """
 
-    def __init__(self, setup: Setup, tokenizer: tokenizers.Tokenizer, requests: Sequence[Request]) -> None:
-        self._setup, self._tokenizer, self._requests = setup, tokenizer, requests
-        self._size = max(1, min(setup.device.batch_size, len(requests)))
-        self.adapter: Adapter | None = None
+    setup: Setup
+    menu: Callable[[int], Menu]
+    rows: Callable[[int], int]
+    requests: Requests
+    tokenizer: tokenizers.Tokenizer
 
-    def __iter__(self) -> Iterator[str | Result]:
-        if not (first := self._requests[: self._size]):
-            return
-        costs = CostTable(self._setup, stack_sampling(first), first_bucket(first))
-        planner = Planner(self._setup.menu, costs)
-        for start in range(0, len(self._requests), self._size):
-            yield from self._run_batch(planner, self._requests[start : start + self._size])
 
-    def _run_batch(self, planner: Planner, requests: Sequence[Request]) -> Iterator[str | Result]:
-        programs = self._setup.programs
-        compiled_before, started = programs.compile_seconds, programs.clock()
-        learner = self._setup.decoder.learner
-        carried = self.adapter if learner and learner.scope == "run" else None
-        batch = Batch(self._setup, planner, requests, self._size, carried)
-        batch.prefill()
-        prefilled = programs.clock()
+class News(NamedTuple):
+    """The answers that have begun, with their requests' indices, and the results of those that ended."""
 
-        answers = [Answer(request, self._tokenizer) for request in requests]
-        reported = 0
-        for info in batch.steps():
-            for row, answer in enumerate(answers):
-                if answer.finish_reason is None:
-                    answer.absorb(info, row)
-                    answer.stats.compile_seconds = programs.compile_seconds - compiled_before
-                    answer.stats.prefill_seconds = prefilled - started
-                    answer.stats.decode_seconds = programs.clock() - prefilled
-                if answer.finish_reason is not None:
-                    batch.end(row)
+    begun: list[tuple[int, Answer]]
+    ended: list[Result]
 
-            for answer in answers[reported:]:
-                if text := answer.take_text():
+
+class Run:
+    """One command, call or chat. One that `keeps_cache` takes one request at a time, all with equal options.
+
+    Attributes:
+        decode_seconds: Of all its answers together.
+    """
+
+    def __init__(self, means: Means, keeps_cache: bool = False) -> None:
+        self._means, self._keeps_cache = means, keeps_cache
+        self._learned: Adapter | None = None
+        self._batch: Batch | None = None
+        self.decode_seconds = 0.0
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self._batch.adapter if self._batch else self._learned
+
+    def answer(
+        self, requests: Sequence[Request], on_result: Callable[[Result], None] = lambda result: None
+    ) -> Iterator[str | Result]:
+        """Yields each answer's text, piece by piece, and then its result, in order.
+
+        `on_result` hears of a result at once, even if an earlier answer is still under way.
+        """
+        unreported: dict[int, collections.deque[Answer]] = collections.defaultdict(collections.deque)
+        head = 0
+        for begun, ended in self.progress(requests):
+            for index, answer in begun:
+                unreported[index].append(answer)
+            for result in ended:
+                on_result(result)
+            while turns := unreported.get(head):
+                if text := turns[0].take_text():
                     yield text
-                if answer.finish_reason is None:
+                if not turns[0].finish_reason:
                     break
-                reported += 1
-                yield answer.result()
-        self.adapter = batch.adapter
+                yield turns.popleft().result()
+                if not turns:
+                    del unreported[head]
+                    head += 1
+
+    def progress(self, requests: Sequence[Request]) -> Iterator[News]:
+        """Yields after each chunk.
+
+        Requests that may need more memory than a full batch leaves them wait for a smaller one.
+        """
+        groups: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for index, request in enumerate(requests):
+            groups[self._means.rows(request.reach)].append(index)
+        for rows, waiting in groups.items():
+            longest = max(requests[index].reach for index in waiting)
+            batch = self._batch_of(min(rows, len(waiting)), requests[waiting[0]], buckets.first(longest))
+            try:
+                yield from self._drain(batch, requests, waiting)
+            finally:
+                if not self._keeps_cache:
+                    self._learned, self._batch = batch.adapter, None
+                del batch
+
+    def _drain(
+        self, batch: Batch, requests: Sequence[Request], waiting: collections.deque[int]
+    ) -> Iterator[News]:
+        indices: dict[int, int] = {}
+        starting: dict[int, Answer] = {}
+        while waiting or starting or batch.answers:
+            news = News([], [])
+            for row in range(batch.size):
+                if waiting and row not in batch.answers and row not in starting:
+                    indices[row] = waiting.popleft()
+                    starting |= self._begin(row, indices[row], requests[indices[row]], news)
+            for row in list(starting):
+                batch.start(row, starting.pop(row))
+
+            before = batch.clocks
+            for row, answer in (batch.step() if batch.answers else {}).items():
+                # A conversation keeps its row, and with it its cache and its adapter.
+                starting |= self._begin(row, indices[row], self._end(answer, news), news)
+            self.decode_seconds += batch.clocks.decode_seconds - before.decode_seconds
+            yield news
+
+    def _begin(self, row: int, index: int, request: Request | None, news: News) -> dict[int, Answer]:
+        """The answer for a row to start on, if any. A turn that has no room left ends at once."""
+        while request:
+            news.begun.append((index, answer := Answer(request, self._means.tokenizer)))
+            if not answer.finish_reason:
+                return {row: answer}
+            request = self._end(answer, news)
+        return {}
+
+    def _end(self, answer: Answer, news: News) -> Request | None:
+        news.ended.append(result := answer.result())
+        return self._means.requests.after(answer.request, result.answer)
+
+    def _batch_of(self, size: int, like: Request, capacity: int) -> Batch:
+        if self._batch:
+            self._batch.answers.clear()
+            return self._batch
+        setup = self._means.setup._replace(menu=self._means.menu(size))
+        shared = setup.decoder.learner and setup.decoder.learner.scope == "run"
+        adapter = self._learned if shared else None
+        planner = Planner(setup.menu, CostTable(setup, like.sampling, size, capacity))
+        self._batch = Batch(setup, planner, like.sampling, size, capacity, adapter)
+        return self._batch

@@ -8,6 +8,14 @@ import tokenizers
 _LONGEST_FRAGMENT = 16
 
 
+def split_reasoning(end_of_prompt: str, text: str) -> tuple[str | None, str]:
+    """A thinking model's reasoning and its answer. Some templates open the reasoning in the prompt."""
+    if not (text.lstrip().startswith("<think>") or end_of_prompt.rstrip().endswith("<think>")):
+        return None, text
+    reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
+    return reasoning.strip(), answer.lstrip()
+
+
 class TextStream:
     """Releases text once it is whole characters and cannot be the start of a stop string.
 

@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 import tokenizers
-from transformers import PreTrainedTokenizerFast
+import transformers
+from numpy.typing import ArrayLike
 
-from tts_jax.errors import CheckpointError, InputError
+from tts_jax.errors import CheckpointError, InputError, TooLongError
 from tts_jax.options import GenerationOptions
+from tts_jax.text.limits import LONGEST_RECORD
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
@@ -17,13 +20,23 @@ Prompt = str | Messages
 _LONGEST_TOKEN = 256
 
 
+def shared_prefix(first: ArrayLike, second: ArrayLike) -> int:
+    size = min(np.size(first), np.size(second))
+    return int(np.cumprod(np.asarray(first)[:size] == np.asarray(second)[:size]).sum())
+
+
 class Tokenizer:
     def __init__(self, name: str, file: Path) -> None:
         self.name = name
         try:
-            # This class takes tokenizer.json as it stands. AutoTokenizer goes by a class name,
+            # The first takes tokenizer.json as it stands. AutoTokenizer goes by a class name,
             # which DeepSeek-Coder's checkpoints give wrongly.
-            self._tokenizer = PreTrainedTokenizerFast.from_pretrained(file.parent)
+            kind = (
+                transformers.PreTrainedTokenizerFast
+                if file.suffix == ".json"
+                else transformers.LlamaTokenizer
+            )
+            self._tokenizer = kind.from_pretrained(file.parent)
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise CheckpointError(f"cannot read the tokenizer of {name}: {error}") from error
 
@@ -46,8 +59,8 @@ class Tokenizer:
             raise InputError("the prompt is empty")
         as_written = plain and options.system is None
         text = str(prompt) if as_written else self._render(prompt, options)
-        if len(text) > context * _LONGEST_TOKEN:
-            raise InputError(
+        if len(text) > min(context * _LONGEST_TOKEN, LONGEST_RECORD):
+            raise TooLongError(
                 f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
             )
         try:
@@ -59,11 +72,15 @@ class Tokenizer:
         if not ids:
             raise InputError("the prompt is empty")
         if len(ids) >= context:
-            raise InputError(
+            raise TooLongError(
                 f"the prompt has {len(ids)} tokens, but the context of {self.name} holds {context}, "
                 "the answer included; shorten it"
             )
         return ids
+
+    def before_an_answer(self, prompt: Prompt, options: GenerationOptions) -> list[int]:
+        """The ids up to the end of the last message. A template may rewrite what follows in later turns."""
+        return self._tokenizer.encode(self._render(prompt, options, invites=False), add_special_tokens=False)
 
     def around_a_prompt(self) -> tuple[list[int], list[int]]:
         """The ids before and after the text of a lone user turn."""
@@ -84,7 +101,7 @@ class Tokenizer:
                     f"in one and {ours!r} in the other; choose a drafter of the same family, or ngram"
                 )
 
-    def _render(self, prompt: Prompt, options: GenerationOptions) -> str:
+    def _render(self, prompt: Prompt, options: GenerationOptions, invites: bool = True) -> str:
         if options.raw:
             raise InputError("raw takes text, not messages")
         if not self.has_template:
@@ -98,7 +115,7 @@ class Tokenizer:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, tokenize=False, **switches
+                    messages, add_generation_prompt=invites, tokenize=False, **switches
                 )
             )
         except jinja2.TemplateError as error:

@@ -1,0 +1,92 @@
+"""A benchmark's run file: the options of `generate`, and the arms that vary them."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from tts_jax.errors import InputError, naming, validated
+from tts_jax.options import EngineOptions, GenerationOptions, Options
+
+OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+PLAIN = "plain"
+
+_DEFAULTS = {"seed": 0, "max_tokens": 128, "batch_size": 1}
+_DEFAULT_ARMS = ({"name": "default"}, {"name": "ngram", "drafter": "ngram"})
+_NOT_GRIDS = ("stop", "drafter_taps")
+
+
+class BenchOptions(Options, frozen=True):
+    """`first` and `count` choose the same stretch of each file of prompts."""
+
+    prompts: tuple[Path, ...] = Field(default=(OWN_PROMPTS,), min_length=1)
+    prompt_field: str | None = None
+    first: int = Field(default=0, ge=0)
+    count: int = Field(default=6, ge=1)
+    output: Path = Path("bench-results")
+    resume: bool = False
+    arms: tuple[dict[str, Any], ...] = Field(default=_DEFAULT_ARMS, min_length=1)
+
+
+KEYS = {*BenchOptions.model_fields, *EngineOptions.model_fields, *GenerationOptions.model_fields}
+
+
+class Arm(NamedTuple):
+    """`baseline` names the plain arm with the same target and the same settings of generation."""
+
+    name: str
+    engine: EngineOptions
+    generation: GenerationOptions
+    baseline: str
+
+
+def expand(given: Mapping[str, Any]) -> tuple[BenchOptions, list[Arm]]:
+    """A list in place of a value makes one arm of each. Plain decoding joins every setting of generation."""
+    own = {key: given[key] for key in given.keys() & BenchOptions.model_fields.keys()}
+    if isinstance(own.get("prompts"), str | Path):
+        own["prompts"] = [own["prompts"]]
+    bench, shared = validated(BenchOptions, own), {key: x for key, x in given.items() if key not in own}
+
+    arms: dict[str, Arm] = {}
+    baselines: dict[tuple[EngineOptions, GenerationOptions], str] = {}
+    for place, table in enumerate(bench.arms, start=1):
+        table = {key.replace("-", "_"): value for key, value in table.items()}
+        title = str(table.pop("name", f"arm {place}"))
+        for chosen, values in _combinations(_DEFAULTS | shared | table):
+            with naming(name := _label(title, chosen)):
+                engine, generation = _split(values)
+                kept = engine.model_dump(include={"model", "dtype", "quantize", "mesh", "batch_size"})
+                plain = (EngineOptions(**kept, drafter="none", verify=_plain_rule(engine)), generation)
+                if plain not in baselines:
+                    baselines[plain] = label = _label(PLAIN, {"for": name} if baselines else {})
+                    arms[label] = Arm(label, *plain, label)
+                if name in arms:
+                    raise InputError("two arms have this name")
+                arms[name] = Arm(name, engine, generation, baselines[plain])
+    return bench, list(arms.values())
+
+
+def _combinations(values: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    axes = {key: each for key, each in values.items() if isinstance(each, list) and key not in _NOT_GRIDS}
+    if empty := [key for key, each in axes.items() if not each]:
+        raise InputError(f"the list for {empty[0]} is empty")
+    for point in itertools.product(*axes.values()):
+        chosen = dict(zip(axes, point, strict=True))
+        yield chosen, values | chosen
+
+
+def _split(values: Mapping[str, Any]) -> tuple[EngineOptions, GenerationOptions]:
+    engine = {key: x for key, x in values.items() if key in EngineOptions.model_fields}
+    others = {key: x for key, x in values.items() if key not in engine}
+    return validated(EngineOptions, engine), validated(GenerationOptions, others)
+
+
+def _plain_rule(engine: EngineOptions) -> Any:
+    """Under `coupled`, plain decoding writes the same text too."""
+    return "coupled" if engine.verify == "coupled" else "spectr-gbv"
+
+
+def _label(title: str, chosen: Mapping[str, Any]) -> str:
+    return ", ".join([title, *(f"{key.replace('_', ' ')} {value}" for key, value in chosen.items())])

@@ -1,0 +1,112 @@
+"""Runs every arm on one prompt before the next, so that a drifting machine favours none."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pydantic
+
+from tts_jax.api import Engine
+from tts_jax.bench.grid import Arm, BenchOptions
+from tts_jax.errors import InputError, naming
+from tts_jax.progress import Progress
+from tts_jax.runtime.answer import Result
+from tts_jax.runtime.request import Request
+from tts_jax.storage import replacing
+from tts_jax.text.prompts import read_prompts
+
+FORMAT_VERSION = 1
+
+
+class Measurement(pydantic.BaseModel):
+    """One answer. In a batch, `seconds` are its share of the decoding, by its rounds."""
+
+    arm: str
+    prompts: str
+    place: int
+    seconds: float
+    updates: int
+    token_ids: list[int]
+    round_sizes: list[int]
+
+
+class _Stored(pydantic.BaseModel):
+    format_version: int
+    digest: str
+    measurements: list[Measurement] = []
+
+
+class Benchmark:
+    """It checks every arm and prompt before it loads weights. Each group of prompts is a run of its own."""
+
+    def __init__(self, options: BenchOptions, arms: Sequence[Arm], progress: Progress) -> None:
+        self._options, self._path = options, options.output / "measurements.json"
+        sets = {str(path.stem): read_prompts(path, options.prompt_field) for path in options.prompts}
+        if len(sets) < len(options.prompts):
+            raise InputError("two files of prompts have the same name")
+        sets = {name: records[options.first :][: options.count] for name, records in sets.items()}
+        if not all(sets.values()):
+            raise InputError(f"a file of prompts has no more than the {options.first} that are skipped")
+
+        self.arms, opened = arms, {}
+        self.engines: dict[str, Engine] = {}
+        self._requests: dict[tuple[str, str], list[Request]] = {}
+        for arm in arms:
+            with naming(arm.name):
+                self.engines[arm.name] = engine = Engine(arm.engine, progress, opened)
+                opened |= engine.pair.opened
+                for name, records in sets.items():
+                    self._requests[arm.name, name] = engine.prepare(records, arm.generation)
+        subject = [(arms, name, [record.conversation([]) for record in each]) for name, each in sets.items()]
+        self._stored = self._open(hashlib.sha256(repr(subject).encode()).hexdigest()[:16])
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return self._stored.measurements
+
+    def remaining(self) -> list[tuple[str, str, Sequence[Request]]]:
+        done = {(each.arm, each.prompts, each.place) for each in self.measurements}
+        groups = [
+            (arm, prompts, requests[start : start + self.engines[arm].batch_size])
+            for (arm, prompts), requests in self._requests.items()
+            for start in range(0, len(requests), self.engines[arm].batch_size)
+            if (arm, prompts, start) not in done
+        ]
+        return sorted(groups, key=lambda group: (group[2][0].place, group[1]))
+
+    def run(self) -> Iterator[str]:
+        """Yields the name of each arm that it has measured. Compiling and rehearsing are off the clock."""
+        self._options.output.mkdir(parents=True, exist_ok=True)
+        for arm, prompts, requests in self.remaining():
+            running = self.engines[arm].begin()
+            results = [event for event in running.answer(requests) if isinstance(event, Result)]
+            per_round = running.decode_seconds / sum(result.stats.rounds for result in results)
+            for result in results:
+                own: Mapping[str, Any] = {
+                    "seconds": per_round * result.stats.rounds,
+                    "updates": result.stats.updates,
+                    "token_ids": result.token_ids,
+                    "round_sizes": result.stats.round_sizes,
+                }
+                self.measurements.append(Measurement(arm=arm, prompts=prompts, place=result.place, **own))
+            with replacing(self._path) as file:
+                file.write(self._stored.model_dump_json().encode())
+            yield arm
+
+    def _open(self, digest: str) -> _Stored:
+        output = self._options.output
+        if os.path.lexists(output) and not self._options.resume:
+            raise InputError(f"{output} exists already; add --resume or choose another name")
+        if not self._path.exists():
+            if output.exists() and any(path.suffix != ".partial" for path in output.iterdir()):
+                raise InputError(f"{output} was not written by bench, so it cannot be resumed")
+            return _Stored(format_version=FORMAT_VERSION, digest=digest)
+        try:
+            stored = _Stored.model_validate(json.loads(self._path.read_bytes()))
+        except ValueError:
+            raise InputError(f"{self._path} is damaged") from None
+        if (stored.format_version, stored.digest) != (FORMAT_VERSION, digest):
+            raise InputError(f"{output} was begun with other arms or prompts; resume it with the same")
+        return stored

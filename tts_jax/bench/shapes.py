@@ -1,0 +1,64 @@
+"""The configs of real models, for benchmarks that need no weights."""
+
+from typing import Any
+
+
+def _qwen3(hidden: int, inner: int, layers: int, heads: int, *, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": tied,
+    }
+
+
+QWEN3_8B = _qwen3(4096, 12_288, 36, 32, tied=False)
+QWEN3_600M = _qwen3(1024, 3072, 28, 16, tied=True)
+
+QWEN3_30B: dict[str, Any] = _qwen3(2048, 6144, 48, 32, tied=False) | {
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+
+QWEN35_122B: dict[str, Any] = {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248_320,
+    "hidden_size": 3072,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 262_144,
+    "rope_theta": 1e7,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 64,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+    "mtp_num_hidden_layers": 1,
+}
+
+
+def dflash_for(target: dict[str, Any]) -> dict[str, Any]:
+    """Five layers and a block of 16, shaped as the published drafter of Qwen3-8B is."""
+    size = target["hidden_size"]
+    return _qwen3(size, 3 * size, 5, 32, tied=False) | {
+        "architectures": ["DFlashDraftModel"],
+        "vocab_size": target["vocab_size"],
+        "num_target_layers": target["num_hidden_layers"],
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 0},
+    }

@@ -1,0 +1,47 @@
+"""Joins the other processes of a command, and leaves without waiting for them if it fails."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+
+import typer
+
+from tts_jax.cli.run_file import CommandOptions
+from tts_jax.cli.terminal import note, reporting_errors
+from tts_jax.errors import InputError
+
+_SECONDS_OF_SILENCE = 30
+
+
+@contextlib.contextmanager
+def joined(command: CommandOptions) -> Iterator[bool]:
+    """Yields whether this process leads. One that is alone does not import JAX here."""
+    if not (command.distributed or command.coordinator):
+        yield True
+        return
+
+    import jax
+
+    from tts_jax import hosts
+
+    place = (command.coordinator, command.processes, command.process_id)
+    try:
+        jax.distributed.initialize(*place, heartbeat_timeout_seconds=_SECONDS_OF_SILENCE)
+    except ValueError as error:
+        raise InputError(
+            f"found no cluster ({error}); give --coordinator, --processes and --process-id"
+        ) from None
+    try:
+        with reporting_errors():
+            yield hosts.leads()
+            hosts.agreed(None)
+    except BaseException as error:
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            note(f"error: a device failed, or another process was lost: {error}")
+        elif isinstance(error, Exception) and not isinstance(error, typer.Exit | BrokenPipeError):
+            traceback.print_exc()
+        sys.stderr.flush()
+        # An orderly exit would wait at JAX's shutdown barrier for processes that may never come.
+        os._exit(error.exit_code if isinstance(error, typer.Exit) else 1)

@@ -1,0 +1,64 @@
+"""The multi-token prediction head inside a Qwen3.5 checkpoint: one more layer of the target's own kind."""
+
+import dataclasses
+from typing import Self
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from tts_jax.models.block import Block
+from tts_jax.models.cache import KeyValues
+from tts_jax.models.config import ModelConfig
+from tts_jax.models.layers import Embedding, Head, Linear
+from tts_jax.models.network import Network
+from tts_jax.models.transformer import Layer, stream_norm
+
+
+class Mtp(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        self.config, size = config, config.hidden_size
+        self.embed_tokens, self.lm_head = Embedding(size, config.vocab_size), Head(size, config.vocab_size)
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = stream_norm(config), stream_norm(config)
+        self.fc = Linear(2 * size, size)
+        self.layers = nnx.List([Layer(config)])
+        self.norm = stream_norm(config)
+
+    def from_features(self, features: Float[Array, "B N H"]) -> Float[Array, "B N H"]:
+        return features
+
+    from_output = from_features
+
+    def step(
+        self,
+        hidden: Float[Array, "B N H"],
+        cached: KeyValues,
+        block: Block,
+        *earlier: tuple[KeyValues, Bool[Array, "B N M"]],
+    ) -> tuple[Float[Array, "B N H"], KeyValues]:
+        embedded = self.pre_fc_norm_embedding(self.embed_tokens.lookup(block.tokens))
+        stream = self.fc(jnp.concatenate([embedded, self.pre_fc_norm_hidden(hidden)], axis=-1))
+        stream, fresh = self.layers[0](stream, cached, block, self.config.rotation(block.positions), *earlier)
+        return self.norm(stream), fresh
+
+    def logits(self, output: Float[Array, "B N H"]) -> Float[Array, "B N V"]:
+        return self.lm_head(output)
+
+
+@dataclasses.dataclass(frozen=True)
+class MtpModel(Network[Mtp]):
+    stored_prefix = "mtp."
+
+    @classmethod
+    def of(cls, target: ModelConfig) -> Self:
+        return cls(target.model_copy(update={"num_hidden_layers": 1, "recurrent_layers": ()}))
+
+    def build(self) -> Mtp:
+        return Mtp(self.config)
+
+    @property
+    def borrowable(self) -> frozenset[str]:
+        return frozenset({"embed_tokens.weight", "lm_head.weight"})
+
+    def own_name(self, stored: str) -> str | None:
+        return stored.removeprefix(self.stored_prefix) if stored.startswith(self.stored_prefix) else None

@@ -1,0 +1,151 @@
+"""Where each array lives on a mesh, from one table of logical axes.
+
+Computation follows the weights: a layer finds its mesh in their types, so no context is needed.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from tts_jax.models.config import ModelConfig
+
+AnyMesh = Mesh | AbstractMesh
+_Tree = TypeVar("_Tree")
+
+# "group" splits the query heads of one key head, where key heads are fewer than devices.
+_TENSOR = ("tensor", "group")
+
+MESH_AXES = {
+    "rows": ("data",),
+    "experts": ("expert",),
+    **dict.fromkeys(
+        ("vocabulary", "width", "heads", "key_heads", "recurrent_heads", "cached_heads"), _TENSOR
+    ),
+}
+"""A logical axis is split over as many of its mesh axes as divide it, in order."""
+
+LOGICAL_AXES: dict[str, tuple[str | None, ...]] = {
+    r"layers\.\d+\.(keys|values|state|recent)$|^\d+\.(state|recent)$": ("rows", "cached_heads", None, None),
+    r"embed_tokens|lm_head": ("vocabulary", None),
+    r"experts\.(gate|up)_proj": ("experts", "width", None),
+    r"experts\.down_proj": ("experts", None, "width"),
+    r"(gate|up)_proj": ("width", None),
+    r"down_proj": (None, "width"),
+    r"q_proj": ("heads", None),
+    r"[kv]_proj": ("key_heads", None),
+    r"o_proj": (None, "heads"),
+    r"in_proj_[qkvzab]": ("recurrent_heads", None),
+    r"out_proj": (None, "recurrent_heads"),
+    r"conv1d_[qkv]": ("recurrent_heads", None, None),
+    r"A_log|dt_bias": ("recurrent_heads",),
+}
+"""By the first pattern found in an array's path. All other arrays are replicated."""
+
+_PATTERNS = [(re.compile(rf"\b({pattern})\b"), axes) for pattern, axes in LOGICAL_AXES.items()]
+
+
+def shardings(mesh: AnyMesh, arrays: Any, config: ModelConfig | None = None) -> Any:
+    """A sharding for each array of some weights, a state or an adapter. `config` keeps heads whole."""
+    heads = {}
+    if config:
+        heads = {"heads": config.num_attention_heads, "key_heads": config.num_key_value_heads}
+        heads |= {"recurrent_heads": config.deltanet.num_key_heads} if config.deltanet else {}
+
+    def place(path: Any, array: Any) -> NamedSharding:
+        logical = _logical_axes(jax.tree_util.keystr(path, simple=True, separator="."), len(array.shape))
+        sizes = zip(logical, array.shape, strict=False)
+        spec = (_split(mesh, axis, math.gcd(size, heads.get(axis or "", size))) for axis, size in sizes)
+        return NamedSharding(mesh, PartitionSpec(*spec))
+
+    return jax.tree.map_with_path(place, arrays)
+
+
+def bytes_per_device(arrays: Any, mesh: AnyMesh | None, config: ModelConfig | None = None) -> int:
+    leaves = jax.tree.leaves(arrays)
+    shapes = [x.shape for x in leaves]
+    if mesh:
+        placed = jax.tree.leaves(shardings(mesh, arrays, config))
+        shapes = [each.shard_shape(shape) for each, shape in zip(placed, shapes, strict=True)]
+    return sum(math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, leaves, strict=True))
+
+
+def tensor_ways(mesh: AnyMesh) -> int:
+    return math.prod(mesh.shape.get(axis, 1) for axis in _TENSOR)
+
+
+def from_host(arrays: _Tree, mesh: Mesh | None, config: ModelConfig | None = None) -> _Tree:
+    """Places arrays that every process holds, with no traffic between them."""
+    if mesh is None:
+        return jax.device_put(arrays)
+
+    def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+    return jax.tree.map(place, arrays, shardings(mesh, arrays, config))
+
+
+def by_rows(activations: Float[Array, "B ..."], like: Any) -> Float[Array, "B ..."]:
+    """Whole on every device that serves their row, if the weights `like` are on a mesh."""
+    if (mesh := _mesh_of(like)) is None:
+        return activations
+    spec = PartitionSpec(_split(mesh, "rows", len(activations)))
+    return jax.lax.with_sharding_constraint(activations, NamedSharding(mesh, spec))
+
+
+class Shard(NamedTuple):
+    """One of the `devices` that serve a row, and its place on the axis of experts."""
+
+    devices: int
+    expert: Int[Array, ""] | int
+
+
+def sum_of_shards(
+    share: Callable[[_Tree, Array, Shard], Array], module: _Tree, inputs: Float[Array, "B N H"], like: Any
+) -> Float[Array, "B N H"]:
+    """Runs `share` on each device's own part of a module, and adds the results in one all-reduce."""
+    if (mesh := _mesh_of(like)) is None:
+        return share(module, inputs, Shard(1, 0))
+    axes = tuple(axis for axis in ("expert", *_TENSOR) if axis in mesh.axis_names)
+
+    def on_device(module: _Tree, inputs: Array) -> Array:
+        expert = jax.lax.axis_index("expert") if "expert" in axes else 0
+        shard = Shard(math.prod(mesh.shape[axis] for axis in axes), expert)
+        return jax.lax.psum(share(module, inputs, shard), axes)
+
+    rows = PartitionSpec(_split(mesh, "rows", len(inputs)))
+    specs = jax.tree.map(lambda each: each.spec, shardings(mesh, module))
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(specs, rows), out_specs=rows, check_vma=False)
+    return mapped(module, inputs)
+
+
+def _mesh_of(weights: Any) -> AbstractMesh | None:
+    mesh = jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
+    return mesh if {"data", "expert", "tensor"} & set(mesh.axis_names) else None
+
+
+def _logical_axes(path: str, rank: int) -> tuple[str | None, ...]:
+    axes = next((axes for pattern, axes in _PATTERNS if pattern.search(path)), ())
+    parts = set(path.split("."))
+    if axes and "bias" in parts:
+        axes = axes[:1]
+    elif axes and parts & {"lora_A", "down"}:
+        axes = (None, axes[1])
+    elif axes and parts & {"lora_B", "up"}:
+        axes = (axes[0], None)
+    # An adapter has one more axis in front: of size 1, or with an entry for each row.
+    return ("rows",) * (rank - len(axes)) + axes if axes else ()
+
+
+def _split(mesh: AnyMesh, logical: str | None, size: int) -> tuple[str, ...] | None:
+    chosen = []
+    for axis in MESH_AXES.get(logical or "", ()):
+        if (ways := mesh.shape.get(axis, 1)) > 1 and size % ways == 0:
+            chosen.append(axis)
+            size //= ways
+    return tuple(chosen) or None

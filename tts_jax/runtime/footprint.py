@@ -1,0 +1,157 @@
+"""The memory that a pair needs on each device, from its configs alone."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+
+from tts_jax.errors import DeviceMemoryError, gibibytes
+from tts_jax.models import sharding
+from tts_jax.models.network import Network, cache_dtype
+from tts_jax.options import MeshShape
+from tts_jax.runtime import buckets, meshes
+from tts_jax.runtime.pair import Pair
+
+# Masters, served weights, two moments and a gradient.
+_ADAPTER_COPIES = 5
+# Logits, probabilities and their like, for the target and the drafter.
+_LOGIT_COPIES = 6
+_MOST_DEVICES = 1024
+
+
+class Footprint(NamedTuple):
+    """Bytes on each device.
+
+    Attributes:
+        drafter: Its weights and its cache.
+        working: An estimate for activations, and for the old cache while the new one is filled.
+    """
+
+    weights: int
+    cache: int
+    drafter: int
+    adaptation: int
+    working: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {gibibytes(size)}" for name, size in self._asdict().items() if size)
+        return f"{gibibytes(self.total)} ({parts})"
+
+
+class Budget:
+    """A pair on a mesh of devices with `memory` bytes each."""
+
+    def __init__(self, pair: Pair, shape: MeshShape, memory: int, int8: bool = False) -> None:
+        self._pair, self.shape, self.memory = pair, shape, memory
+        self._mesh = meshes.abstract(shape, pair.target.model.config)
+        self._int8_target, self._int8_drafter = int8 or pair.int8_target, int8 or pair.int8_drafter
+        self._footprints: dict[tuple[int, int], Footprint] = {}
+
+    def footprint(self, rows: int, tokens: int) -> Footprint:
+        if (rows, tokens) not in self._footprints:
+            self._footprints[rows, tokens] = self._footprint(rows, tokens)
+        return self._footprints[rows, tokens]
+
+    def fits(self, rows: int, tokens: int) -> bool:
+        return self.footprint(rows, tokens).total <= self.memory
+
+    def rows_for(self, tokens: int, most: int) -> int:
+        """How many rows can all grow to `tokens`: `most`, halved as often as needed."""
+        while most > 1 and not self.fits(most, buckets.holding(tokens)):
+            most //= 2
+        return most
+
+    def longest_row(self) -> int:
+        context = self._pair.target.model.config.context_length
+        sizes = [size for size in buckets.SIZES if size <= buckets.holding(context)]
+        return min(context, next((size for size in reversed(sizes) if self.fits(1, size)), 0))
+
+    def require(self, rows: int, tokens: int) -> None:
+        if not self.fits(rows, tokens):
+            pair, devices = self._pair, f"each device of {self.shape}" if self._mesh else "the device"
+            raise DeviceMemoryError(
+                f"{pair.target.name} in {pair.dtype} with the drafter {pair.drafter_name} and a cache of "
+                f"{rows} × {tokens} tokens needs {self.footprint(rows, tokens)}, but {devices} has "
+                f"{gibibytes(self.memory)}; what would fit: {'; '.join(self.remedies(rows, tokens))}"
+            )
+
+    def remedies(self, rows: int, tokens: int) -> list[str]:
+        """Changes that would each be enough."""
+        pair, config, found = self._pair, self._pair.target.model.config, []
+        if rows > 1 and self.fits(fewer := self.rows_for(tokens, rows), tokens):
+            found.append(f"--batch-size {fewer}")
+        if shorter := [size for size in buckets.SIZES if size < tokens and self.fits(rows, size)]:
+            found.append(f"a prompt and answer of {shorter[-1]} tokens")
+        if not config.weight_block_size and Budget(pair, self.shape, self.memory, int8=True).fits(
+            rows, tokens
+        ):
+            found.append("--quantize int8")
+        for devices in (2**power for power in range(1, _MOST_DEVICES.bit_length())):
+            shape = meshes.choose(config, devices)
+            if Budget(pair, shape, self.memory).fits(rows, tokens):
+                return [*found, f"{devices} such devices with --mesh {shape}"]
+        return found or ["a smaller model"]
+
+    def bytes_per_token(self, tokens: int) -> int:
+        """What the busiest device reads for one plain token, with its share of the chosen experts."""
+        model = self._pair.target.model
+        tensors, experts = dict(self._target_tensors), model.config.experts
+        if not model.config.tie_word_embeddings:
+            del tensors["model.embed_tokens.weight"]
+        routed = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
+        chosen = -(-experts.num_experts_per_tok // self.shape.expert) if experts else 0
+        share = chosen * self.shape.expert / experts.num_experts if experts else 0
+        return round(self._bytes(model, tensors) + share * self._bytes(model, routed)) + self._cache(
+            model, 1, tokens
+        )
+
+    def _footprint(self, rows: int, tokens: int) -> Footprint:
+        pair, decoder = self._pair, self._pair.decoder
+        config, drafter = pair.target.model.config, pair.drafter and pair.drafter.model
+        weights, drafter_weights, adapter = self._fixed
+
+        def caches(rows: int, tokens: int) -> int:
+            return sum(self._cache(model, rows, tokens) for model in (pair.target.model, drafter) if model)
+
+        local_rows = -(-rows // self.shape.data)
+        logits = (
+            4 * local_rows * (1 + max(shape.nodes for shape in pair.menu(rows).shapes)) * config.vocab_size
+        )
+        scores = 4 * config.num_attention_heads // self.shape.tensor * pair.device.prefill_chunk * tokens
+        # The planner measures on a small cache of its own, and a prompt is read in a copy of its row.
+        spare = max(caches(rows, max(tokens // 2, min(tokens, 512))), caches(1, tokens) * (rows > 1))
+        adapters = local_rows if decoder.learner and decoder.learner.scope == "request" else 1
+        return Footprint(
+            weights=weights,
+            cache=self._cache(pair.target.model, rows, tokens),
+            drafter=drafter_weights + (self._cache(drafter, rows, tokens) if drafter else 0),
+            adaptation=adapter * adapters * _ADAPTER_COPIES + decoder.adapts * decoder.stride * logits,
+            working=spare + max(_LOGIT_COPIES * logits, 2 * scores),
+        )
+
+    @functools.cached_property
+    def _target_tensors(self) -> Any:
+        return self._pair.target.model.abstract_tensors(self._pair.dtype, self._int8_target)
+
+    @functools.cached_property
+    def _fixed(self) -> tuple[int, int, int]:
+        """The bytes of the target, the drafter and one adapter."""
+        pair, learner = self._pair, self._pair.decoder.learner
+        target = self._bytes(pair.target.model, self._target_tensors)
+        if not pair.drafter:
+            return target, 0, 0
+        model = pair.drafter.model
+        adapter = learner and jax.eval_shape(learner.trains.fresh, model.abstract_tensors(pair.dtype))
+        tensors = model.abstract_tensors(pair.dtype, self._int8_drafter)
+        return target, self._bytes(model, tensors), self._bytes(model, adapter)
+
+    def _cache(self, model: Network[Any], rows: int, tokens: int) -> int:
+        dtype = cache_dtype(self._pair.dtype, self._pair.on_cpu)
+        return self._bytes(model, model.abstract_cache(rows, tokens, dtype))
+
+    def _bytes(self, model: Network[Any], arrays: Any) -> int:
+        return sharding.bytes_per_device(arrays, self._mesh, model.config)

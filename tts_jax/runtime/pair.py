@@ -1,0 +1,126 @@
+"""A target with its drafter, as their configs describe them."""
+
+import functools
+from typing import Any
+
+import jax
+
+from tts_jax.adapt.parameters import FullWeights
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.drafters.base import Drafter, Weights
+from tts_jax.drafters.pairing import drafter_for
+from tts_jax.errors import CheckpointError, InputError, naming
+from tts_jax.models import sharding
+from tts_jax.options import EngineOptions
+from tts_jax.planning.plan import Menu
+from tts_jax.progress import Progress
+from tts_jax.runtime import assembly, defaults
+
+
+class Pair:
+    """Everything that follows from the options, short of reading weights.
+
+    Attributes:
+        drafter: Its checkpoint, if it has weights.
+        decoder: In the shape that the planner starts from for one row.
+        opened: Checkpoints by name. Pairs that share them share loaded weights too.
+    """
+
+    def __init__(
+        self, options: EngineOptions, opened: dict[str, Checkpoint], *, on_cpu: bool, fetches: bool = True
+    ) -> None:
+        """Unless it `fetches`, it takes a config's word that there is an MTP head."""
+        self.options, self.opened, self.on_cpu = options, opened, on_cpu
+        self.target = self._open(options.model)
+        model = self.target.language_model
+        self.dtype = options.dtype or defaults.dtype_for(self.target.stored_dtype, on_cpu)
+        self.device = defaults.for_device(self.dtype, on_cpu)
+        if options.quantize and model.config.weight_block_size:
+            raise InputError(f"{self.target.name} is in FP8 already; leave out --quantize")
+
+        name = options.drafter
+        if name == "auto":
+            partner = defaults.PARTNERS.get(self.target.name.lower())
+            name = partner or ("mtp" if self.target.has_mtp(fetches) else "ngram")
+        self.drafter = self._open_drafter(name, fetches)
+        self.drafter_name = self.drafter.name if self.drafter and name != "mtp" else name
+        drafter = self._pair(self.drafter) if self.drafter else assembly.WEIGHTLESS_DRAFTERS[name]
+
+        self._saved = None
+        if options.adapter and self.drafter:
+            from tts_jax.checkpoints.adapters import SavedAdapter  # Orbax takes a second to import.
+
+            self._saved = SavedAdapter.open(options.adapter.expanduser(), self.target, self.drafter)
+        saved = self._saved.manifest.trains if self._saved else None
+        self.decoder = assembly.decoder_for(options, self._menu(drafter, rows=1), model, drafter, saved)
+        self.int8_target, self.int8_drafter = options.quantize == "int8", self._wants_int8_drafter()
+
+    def menu(self, rows: int) -> Menu:
+        return self._menu(self.decoder.drafter, rows)
+
+    def load(self, mesh: jax.sharding.Mesh | None, progress: Progress) -> Weights:
+        drafter = adapter = None
+        if self.drafter:
+            drafter = self.drafter.tensors(self.dtype, progress, mesh, int8=self.int8_drafter)
+            if self._saved:
+                adapter = sharding.from_host(self._saved.parameters(drafter), mesh, self.drafter.model.config)
+        return Weights(
+            self.target.tensors(self.dtype, progress, mesh, int8=self.int8_target), drafter, adapter
+        )
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """What results report of it. What is left to the planner is None."""
+        menu = self.menu(rows=1)
+
+        def unless_planned(field: str) -> int | None:
+            first, *others = {getattr(shape, field) for shape in menu.shapes}
+            return None if others else first
+
+        return {
+            "model": self.target.name,
+            "model_commit": self.target.source.commit,
+            "drafter": self.drafter_name,
+            "drafter_commit": self.drafter.source.commit if self.drafter else None,
+            "dtype": self.dtype,
+            "quantize": self.options.quantize,
+            "verify": self.options.verify,
+            "drafts": unless_planned("drafts"),
+            "draft_length": unless_planned("length"),
+            "nodes": unless_planned("nodes"),
+            "stride": menu.stride,
+            "adapt": {"on": True, "off": False, "auto": None}[menu.adapt],
+        }
+
+    def _menu(self, drafter: Drafter, rows: int) -> Menu:
+        return assembly.menu_for(self.options, self.device, drafter, rows)
+
+    def _open(self, name: str) -> Checkpoint:
+        if name not in self.opened:
+            self.opened[name] = Checkpoint(name)
+        return self.opened[name]
+
+    def _open_drafter(self, name: str, fetches: bool) -> Checkpoint | None:
+        if name in assembly.WEIGHTLESS_DRAFTERS:
+            return None
+        if name == "mtp" and not self.target.has_mtp(fetches):
+            raise CheckpointError(f"{self.target.name} has no MTP head; name another drafter, or ngram")
+        return (self.target if name == "mtp" else self._open(name)).as_drafter
+
+    def _pair(self, checkpoint: Checkpoint) -> Drafter:
+        with naming(f"{checkpoint.role} cannot draft for {self.target.name}"):
+            window, taps = self.options.drafter_window, self.options.drafter_taps
+            return drafter_for(self.target.language_model, checkpoint.model, window=window, taps=taps)
+
+    def _wants_int8_drafter(self) -> bool:
+        options, learner = self.options, self.decoder.learner
+        full = learner is not None and isinstance(learner.trains, FullWeights)
+        if full and (options.int8_drafter or (self.drafter and self.drafter.model.config.weight_block_size)):
+            raise InputError("a quantised drafter cannot go with training or loading full weights")
+        if options.int8_drafter is not None:
+            return options.int8_drafter
+        if self.drafter is self.target:
+            return bool(options.quantize) and not full
+        # An adapter that is saved or loaded belongs to the weights as published.
+        exact = full or options.adapt == "on" or options.adapter
+        return (self.device.int8_drafter or bool(options.quantize)) and not exact
