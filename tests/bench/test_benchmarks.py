@@ -4,9 +4,9 @@ import pytest
 
 import tts_jax
 from tests.support import reference, tiny
-from tts_jax.bench import adaptation, costs, decoding, planner, rules
+from tts_jax.bench import adaptation, costs, decoding, large, planner, rules, workloads
 from tts_jax.drafters.base import Shape
-from tts_jax.options import GenerationOptions
+from tts_jax.options import GenerationOptions, MeshShape
 from tts_jax.text.prompts import Record
 
 RECORDS = [Record("one"), Record("two")]
@@ -62,3 +62,26 @@ def test_the_sweep_times_the_shapes_that_accept_most(target):
     grid = [Shape(1, length, length) for length in (1, 2, 3)]
     (row,) = planner.sweep(tts_jax.load(target, drafter=target), RECORDS, [0], 12, grid, strides=[2])
     assert [arm for arm in row if arm.startswith("K")] == ["K 1, L 2", "K 1, L 3", "K 1, L 3, S 2"]
+
+
+@pytest.mark.full
+def test_a_sharded_step_gathers_logits_alone():
+    config = tiny.config("qwen3_5_moe_text", num_hidden_layers=8, layer_types=None, hidden_size=64).to_dict()
+    figures = [
+        row["figure"] for row in large.sharded_step(config, MeshShape(tensor=4, expert=2), context=300)
+    ]
+    gathered = [figure for figure in figures if figure.startswith("all-gather")]
+    assert gathered
+    assert all(figure.endswith(",256]") for figure in gathered)
+
+
+@pytest.mark.full
+def test_int8_moves_the_distribution_a_little(target):
+    (row,) = large.int8_error(tts_jax.load(target, drafter="none"), RECORDS, max_tokens=20)
+    assert 0 < float(row["mean KL"]) < 0.05
+
+
+@pytest.mark.full
+def test_a_long_answer_compiles_once_for_each_bucket():
+    many, long = workloads.growth([3], [600])
+    assert (many["work"], long["decoding programs"]) == ("3 prompts", 2)

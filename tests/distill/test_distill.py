@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import transformers
 from typer.testing import CliRunner
 
 import tts_jax
-from tests.support import authors, tiny
+from tests.cli.test_resume import COMMAND
+from tests.support import authors, reference, tiny
 from tts_jax.checkpoints.tensors import TensorFiles
 from tts_jax.cli.main import app
 from tts_jax.distill.workspace import Workspace
@@ -91,6 +93,43 @@ def test_a_killed_run_resumes_to_the_same_weights(distill, monkeypatch):
     resumed = distill(*arguments, "--resume", steps=20)
     assert "step 1:" not in resumed.stderr
     assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+@pytest.mark.full
+def test_a_run_resumes_after_a_real_kill(distill, teacher):
+    Path("run.toml").write_text(f"{SMALL}steps = 1200")
+    command = [
+        *COMMAND,
+        "distill",
+        "--model",
+        teacher,
+        "--config",
+        "run.toml",
+        "--output",
+        "out",
+        "--kind",
+        "model",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("20%"))
+        process.kill()
+    resumed = distill("--kind", "model", "--resume")
+    assert (resumed.exit_code, "step 1:" in resumed.stderr, "step 1200:" in resumed.stderr) == (
+        0,
+        False,
+        True,
+    )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["pard", "dflash"])
+def test_a_target_with_experts_and_recurrent_layers(kind, distill):
+    built = tiny.model(
+        "qwen3_5_moe_text", num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2
+    )
+    assert distill("--kind", kind, "--model", tiny.save(built, Path("hybrid")), steps=5).exit_code == 0
+    result = tts_jax.load("hybrid", drafter="out").generate("hi", raw=True, temperature=0, max_tokens=9)
+    reference.assert_greedy(built, list(b"hi"), result.token_ids)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import jax
 import typer
 
 from tts_jax import api
-from tts_jax.bench import adaptation, costs, planner, rules
+from tts_jax.bench import adaptation, costs, large, planner, rules, shapes, workloads
 from tts_jax.bench.grid import OWN_PROMPTS
-from tts_jax.options import DEFAULT_MODEL, GenerationOptions
+from tts_jax.options import DEFAULT_MODEL, GenerationOptions, MeshShape
 from tts_jax.runtime import defaults
 from tts_jax.text.prompts import read_prompts
 
@@ -110,6 +110,55 @@ def compare_drafters(
 ) -> None:
     """Default settings with a good, a mismatched and a useless drafter, beside plain decoding."""
     _print(planner.drafters(api.load(model, drafter=drafter), read_prompts(prompts)[:count], max_tokens))
+
+
+@app.command("sharded")
+def compile_sharded(mesh: str = "tensor=8", context: int = 32_768) -> None:
+    """Compiles the whole step of Qwen3.5-122B-A10B, on virtual devices where there are no others."""
+    shape = MeshShape.model_validate(mesh)
+    jax.config.update("jax_num_cpu_devices", shape.size)
+    _print(large.sharded_step(shapes.QWEN35_122B, shape, context))
+
+
+@app.command("experts")
+def time_experts(repeats: int = 30) -> None:
+    """A layer of 16 experts against one of 128. Needs no weights."""
+    _print(large.expert_times((16, 128), (1, 16), repeats))
+
+
+@app.command("loading")
+def measure_loading(model: str = DEFAULT_MODEL) -> None:
+    """The time and the host's memory that loading takes."""
+    _print(large.loading(model))
+
+
+@app.command("int8")
+def compare_int8(model: str = DEFAULT_MODEL, count: int = 12, max_tokens: int = 96) -> None:
+    """How far --quantize int8 moves the target's distribution."""
+    _print(large.int8_error(api.load(model, drafter="none"), read_prompts(OWN_PROMPTS)[:count], max_tokens))
+
+
+@app.command("workload")
+def compare_workload(
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    prompts: Path = OWN_PROMPTS,
+    max_tokens: int = 256,
+    batch_size: Annotated[list[int], typer.Option(help="For transformers. Repeats.")] = [16, 64],  # noqa: B006
+) -> None:
+    """A file of prompts with default settings, beside plain decoding and batches in transformers."""
+    _print(workloads.beside_transformers(api.load(model), read_prompts(prompts), max_tokens, batch_size))
+
+
+@app.command("growth")
+def measure_growth() -> None:
+    """Time and memory for ten times the prompts, and for eight times the answer. Needs no weights."""
+    _print(workloads.growth((1_000, 10_000), (4_096, 32_768)))
+
+
+@app.command("chat")
+def time_chat(model: str = DEFAULT_MODEL, max_tokens: int = 48) -> None:
+    """How soon each of five turns starts."""
+    _print(workloads.chat_turns(api.load(model), read_prompts(OWN_PROMPTS)[:5], max_tokens))
 
 
 def _print(rows: Iterable[dict[str, Any]]) -> None:

@@ -63,3 +63,22 @@ class Peer:
     def _load(self, name: str) -> Any:
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype)
         return model.to(self._device)
+
+
+def in_batches(name: str, prompts: Sequence[str], max_tokens: int, size: int) -> tuple[int, float]:
+    """Greedy `generate` in bfloat16, prefill included. Prompts are sorted by length, to save padding."""
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
+    model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+    words: Any = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    chats = [[{"role": "user", "content": prompt}] for prompt in sorted(prompts, key=len)]
+    tokens, started = 0, time.perf_counter()
+    for start in range(0, len(chats), size):
+        batch = words.apply_chat_template(
+            chats[start : start + size], add_generation_prompt=True, padding=True, return_tensors="pt"
+        ).to(model.device)
+        answers = model.generate(**batch, max_new_tokens=max_tokens, do_sample=False)[
+            :, batch.input_ids.shape[1] :
+        ]
+        ends = answers == words.eos_token_id
+        tokens += int((ends.cumsum(1) - ends.long() == 0).sum())
+    return tokens, time.perf_counter() - started

@@ -1,0 +1,84 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tts_jax.bench import figures
+from tts_jax.bench.grid import expand
+from tts_jax.bench.measure import Measurement
+from tts_jax.cli.main import app
+
+NAME = "=1+$\\\\bad{$ <b>[red]"
+
+
+def test_a_grid_is_measured_reported_and_resumed(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("run.toml").write_text(
+        f'ignore-eos = true\n[[arms]]\nname = "{NAME}"\ndrafts = 1\ndraft-length = [3]\nadapt = "off"'
+    )
+
+    def invoke(*more):
+        command = [
+            "bench",
+            "--config",
+            "run.toml",
+            "--model",
+            target,
+            "--drafter",
+            target,
+            "--count",
+            2,
+            *more,
+        ]
+        return CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
+
+    assert "<b>[red]" in invoke("--max-tokens", 12).stdout
+    plain, drafted = json.loads(Path("bench-results/results.json").read_text())["rows"]
+    assert [(row["tokens"], row["acceptance_length"]) for row in (plain, drafted)] == [(24, 1), (24, 4)]
+    assert list(csv.reader(Path("bench-results/results.csv").read_text().splitlines()))[2][0].startswith("'=")
+    page = Path("bench-results/report.html").read_text()
+    assert ("<b>" in page, page.count("<mark>")) == (False, 1 + 9)
+
+    stored = json.loads((path := Path("bench-results/measurements.json")).read_text())
+    path.write_text(json.dumps(stored | {"measurements": stored["measurements"][:3]}))
+    assert "exists already" in invoke("--max-tokens", 12).stderr
+    assert "other arms or prompts" in invoke("--max-tokens", 13, "--resume").stderr
+    assert invoke("--max-tokens", 12, "--resume").exit_code == 0
+    resumed = json.loads(path.read_text())["measurements"]
+    assert (resumed[:3], len(resumed)) == (stored["measurements"][:3], 4)
+
+
+def test_figures_are_paired_over_prompts():
+    _, arms = expand({"arms": [{"name": "slow"}, {"name": "quick"}]})
+
+    def answer(arm, place, size, seconds):
+        tokens = [place] * 8 * (1 + place)
+        sizes = [size] * (len(tokens) // size)
+        return Measurement(
+            arm=arm,
+            prompts="p",
+            place=place,
+            seconds=seconds * len(tokens) ** 2,
+            updates=0,
+            token_ids=tokens,
+            round_sizes=sizes,
+        )
+
+    arms_of = [("plain", 1, 1), ("slow", 2, 2), ("quick", 4, 0.25)]
+    _, slow, quick = figures.summarise(
+        arms, [answer(a, n, size, s) for n in (0, 1) for a, size, s in arms_of]
+    )
+    assert [*slow.speed_up, *quick.speed_up, *quick.gain] == pytest.approx([0.5] * 3 + [4] * 3 + [2] * 3)
+    assert slow.tokens_per_second == pytest.approx((24 / 640, 1 / 32, 1 / 16))
+    assert (quick.by_quarter, quick.repeated) == ([4] * 4, 8 / 10)
+
+
+def test_each_temperature_gets_a_plain_arm():
+    _, arms = expand({"temperature": [0, 1], "arms": [{"name": "a", "drafts": [1, 2]}]})
+    assert [(arm.generation.temperature, arm.engine.drafter) for arm in arms if arm.name == arm.baseline] == [
+        (0, "none"),
+        (1, "none"),
+    ]
+    assert len(arms) == 6
