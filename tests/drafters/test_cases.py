@@ -18,7 +18,7 @@ KINDS = ["pard", *(pytest.param(name, marks=pytest.mark.full) for name in ("dfla
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = tiny.save(authors.TARGET, tmp_path_factory.mktemp("target"))
-    tiny.edit_json(folder / "config.json", max_position_embeddings=200, eos_token_id=list(range(20, 28)))
+    tiny.edit_json(folder / "config.json", max_position_embeddings=200, eos_token_id=list(range(20, 27)))
     return tts_jax.load(folder, drafter="none", verify="coupled", batch_size=2)
 
 
