@@ -62,10 +62,8 @@ class TensorFiles:
 
         loaded, names = {}, sorted(tensors)
         with ThreadPoolExecutor(2) as pool:
-            for start in range(0, len(names), 2):
-                for name, tensor in zip(
-                    names[start:], pool.map(read_one, names[start : start + 2]), strict=False
-                ):
+            for two in (names[start : start + 2] for start in range(0, len(names), 2)):
+                for name, tensor in zip(two, pool.map(read_one, two), strict=True):
                     # On this thread, since every process must run its programs in one order.
                     rounds = int8 and is_matrix(name, tensor.shape) and not isinstance(tensor, BlockScaled)
                     loaded[name] = jax.block_until_ready(quantised(tensor)) if rounds else tensor

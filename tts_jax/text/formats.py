@@ -50,7 +50,7 @@ def read_rows(path: Path, columns: Collection[str], named: bool) -> Rows:
             "add one, or name the prompt's column with --prompt-field"
         )
     return (
-        (f"{name}, line {n}", line.rstrip("\n"))
+        (f"{name}, line {n}", line.strip())
         for n, line in enumerate(_lines(text, name), 1)
         if line.strip()
     )
@@ -173,7 +173,11 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _table_rows(text: str, name: str, skipped: int, delimiter: str) -> Rows:
-    reader = csv.reader(itertools.islice(_lines(text, name), skipped, None), delimiter=delimiter, strict=True)
+    lines = itertools.islice(_lines(text, name), skipped, None)
+    first = next(lines)
+    # Spaces after a delimiter belong to a cell, unless the header has them too.
+    spaced = f"{delimiter} " in first
+    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header, usual_limit = None, csv.field_size_limit(limits.LONGEST_RECORD)
     origin = f"{name}, line {skipped + 1}"
     try:
