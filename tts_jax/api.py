@@ -114,9 +114,8 @@ class Engine:
 
     def chat(self, **options: Any) -> Chat:
         """Begins a conversation. `options` are those of `generate`, and hold for every turn."""
-        return Chat(
-            self.requests, self.begin(keeps_cache=True), validated(GenerationOptions, options).seeded()
-        )
+        seeded = validated(GenerationOptions, options).seeded()
+        return Chat(self.requests, self.begin(keeps_cache=True), seeded)
 
     def prepare(
         self, records: Sequence[Record], options: GenerationOptions, samples: int = 1
@@ -126,11 +125,7 @@ class Engine:
         firsts = hosts.from_leader(
             lambda: [self.requests.make(record, place, seeded) for place, record in enumerate(records)]
         )
-        return [
-            first._replace(sample=sample) if sample else first
-            for first in firsts
-            for sample in range(samples)
-        ]
+        return [first._replace(sample=sample) for first in firsts for sample in range(samples)]
 
     def begin(self, keeps_cache: bool = False) -> Run:
         """A run for the requests of one `prepare`, with a fresh planner and adapter."""
@@ -149,11 +144,8 @@ class Engine:
         """Writes what the drafter learned during the latest call or chat to a new folder."""
         from tts_jax.checkpoints import adapters  # Orbax takes a second to import.
 
-        learner, adapter, drafter = (
-            self.decoder.learner,
-            self._latest and self._latest.adapter,
-            self.pair.drafter,
-        )
+        learner, drafter = self.decoder.learner, self.pair.drafter
+        adapter = self._latest and self._latest.adapter
         if not (learner and learner.scope == "run" and adapter and drafter):
             raise InputError("there is no adapter to save; generate with adapt 'on' and scope 'run' first")
         masters = multihost_utils.process_allgather(dict(adapter.parameters), tiled=True)

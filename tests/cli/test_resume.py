@@ -102,7 +102,10 @@ def test_a_closed_pipe_loses_nothing(arguments):
     assert_as_if_uninterrupted(arguments)
 
 
-@pytest.mark.parametrize("contents", ["notes", '{"id": 0, "text": "from a run that had no format"}\n'])
+@pytest.mark.parametrize(
+    "contents",
+    ["notes", '{"id": "a", "prompt": "mine"}', '{"id": 0, "text": "from a run that had no format"}\n'],
+)
 def test_another_file_is_never_touched(contents, arguments):
     Path("out").write_text(contents)
     assert "line 1 is not one that --resume" in invoke(*arguments).stderr

@@ -105,6 +105,7 @@ def test_each_layout_of_record(row, prompt, later_turns, fields, read):
         ("a.txt", '\ufeff[INST] a, "b"\r\n\r\ntext\r\n', ['[INST] a, "b"', "text"]),
         ("a.csv", 'Title\nPrompt\none, two\n\n"three\nfour"', ["one, two", "three\nfour"]),
         ("a.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
+        ("a.txt", "Define word, text, and page\nb, c, d", ["Define word, text, and page", "b, c, d"]),
         ("a.csv", "sep=;\n;prompt;;\n0;a, b;;\n", ["a, b"]),
         ("a.csv", 'turns,x\n"[""a"", ""b""]",1', ["a"]),
     ],

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tts_jax import __version__
 from tts_jax.cli import flags
 from tts_jax.cli.run_file import resolve_distill
 from tts_jax.cli.terminal import Terminal, note, quieten_libraries, reporting_errors
@@ -14,8 +15,18 @@ from tts_jax.options import DEFAULT_MODEL
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tts-jax {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Faster generation from large language models, with the same output."""
     quieten_libraries()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import filelock
+import pydantic
 
 from tts_jax.cli.run_file import RunOptions
 from tts_jax.errors import InputError
@@ -27,6 +28,14 @@ class _Key(NamedTuple):
     place: int
     sample: int
     turn: int
+
+
+class _Line(pydantic.BaseModel):
+    """What resuming reads of a result, beside its key."""
+
+    answer: str
+    settings: dict[str, Any]
+    run: dict[str, Any]
 
 
 def describe_run(records: Sequence[Record], options: RunOptions) -> dict[str, Any]:
@@ -75,10 +84,10 @@ class ResultsFile:
         )
 
     def require_same(self, run: dict[str, Any]) -> None:
-        for key in list(self._offsets)[:1]:
-            if (stored := self._read(key)["run"])["prompts"] != run["prompts"]:
-                raise InputError(f"{self._path} answers other prompts; resume it with the same prompt file")
-            self._require_equal(stored, run)
+        stored = self._read(next(iter(self._offsets)))["run"]
+        if stored["prompts"] != run["prompts"]:
+            raise InputError(f"{self._path} answers other prompts; resume it with the same prompt file")
+        self._require_equal(stored, run)
 
     def remaining(self, requests: Sequence["Request"], maker: "Requests") -> list["Request"]:
         """The first turn of each request that has no line yet."""
@@ -122,21 +131,19 @@ class ResultsFile:
     def _index(self) -> None:
         with self._path.open("rb") as file:
             for number, data in enumerate(file, start=1):
-                if not data.endswith(b"\n") and _LINE_START.startswith(data[: len(_LINE_START)]):
+                line, is_whole = _parsed(data), data.endswith(b"\n")
+                if line is None and not is_whole and _LINE_START.startswith(data[: len(_LINE_START)]):
                     return
                 try:
-                    line = json.loads(data)
-                    key, version = _key_of(line), line["run"]["format_version"]
-                    known = line.keys() >= {"settings", "answer"} and data.endswith(b"\n")
-                except (ValueError, KeyError, TypeError, RecursionError):
-                    known = False
-                if not known or key in self._offsets:
+                    key, stored = _key_of(line), _Line.model_validate(line)
+                except (ValueError, KeyError, TypeError):
+                    key = None
+                if key is None or key in self._offsets:
                     raise InputError(f"{self._path}, line {number} is not one that --resume can go on from")
-                if version != FORMAT_VERSION:
-                    raise InputError(
-                        f"{self._path} has format {version}, not {FORMAT_VERSION}; upgrade tts-jax"
-                    )
-                self._offsets[key], self._size = self._size, self._size + len(data)
+                if (version := stored.run.get("format_version")) != FORMAT_VERSION:
+                    raise InputError(f"{self._path} has format {version}; upgrade tts-jax to resume it")
+                if is_whole:
+                    self._offsets[key], self._size = self._size, self._size + len(data)
 
     def _read(self, key: _Key) -> dict[str, Any]:
         with self._path.open("rb") as file:
@@ -153,7 +160,14 @@ class ResultsFile:
             )
 
 
-def _key_of(line: dict[str, Any]) -> _Key:
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _key_of(line: Any) -> _Key:
     return _Key(*(int(line[field]) for field in _Key._fields))
 
 

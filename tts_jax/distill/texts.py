@@ -80,14 +80,12 @@ def _own_prompts(engine: Engine, numbers: range, options: DistillOptions, deadli
         raise InputError(f"the chat template alone fills --length {options.length}; raise it")
     openings = [_asking(model, opening, len(opening) + longest)._replace(place=1, sample=n) for n in numbers]
     (answer,) = requests_for(engine, [Record("?")], options)
-    return [
-        _asking(
-            answer,
-            [*opening, *(x for x in each.token_ids if x not in model.terms.end_tokens), *closing],
-            options.length,
-        )._replace(sample=each.request.sample)
-        for each in _continue(engine, openings, deadline)
-    ]
+    asked = []
+    for each in _continue(engine, openings, deadline):
+        written = [token for token in each.token_ids if token not in model.terms.end_tokens]
+        sample = answer._replace(sample=each.request.sample)
+        asked.append(_asking(sample, [*opening, *written, *closing], options.length))
+    return asked
 
 
 def _asking(request: Request, tokens: ArrayLike, length: int) -> Request:

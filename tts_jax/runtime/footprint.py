@@ -86,9 +86,8 @@ class Budget:
             found.append(f"--batch-size {fewer}")
         if shorter := [size for size in buckets.SIZES if size < tokens and self.fits(rows, size)]:
             found.append(f"a prompt and answer of {shorter[-1]} tokens")
-        if not config.weight_block_size and Budget(pair, self.shape, self.memory, int8=True).fits(
-            rows, tokens
-        ):
+        quantised = Budget(pair, self.shape, self.memory, int8=True)
+        if not config.weight_block_size and quantised.fits(rows, tokens):
             found.append("--quantize int8")
         for devices in (2**power for power in range(1, _MOST_DEVICES.bit_length())):
             shape = meshes.choose(config, devices)
@@ -105,9 +104,8 @@ class Budget:
         routed = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
         chosen = -(-experts.num_experts_per_tok // self.shape.expert) if experts else 0
         share = chosen * self.shape.expert / experts.num_experts if experts else 0
-        return round(self._bytes(model, tensors) + share * self._bytes(model, routed)) + self._cache(
-            model, 1, tokens
-        )
+        weights = self._bytes(model, tensors) + round(share * self._bytes(model, routed))
+        return weights + self._cache(model, 1, tokens)
 
     def _footprint(self, rows: int, tokens: int) -> Footprint:
         pair, decoder = self._pair, self._pair.decoder
@@ -117,10 +115,8 @@ class Budget:
         def caches(rows: int, tokens: int) -> int:
             return sum(self._cache(model, rows, tokens) for model in (pair.target.model, drafter) if model)
 
-        local_rows = -(-rows // self.shape.data)
-        logits = (
-            4 * local_rows * (1 + max(shape.nodes for shape in pair.menu(rows).shapes)) * config.vocab_size
-        )
+        local_rows, nodes = -(-rows // self.shape.data), max(shape.nodes for shape in pair.menu(rows).shapes)
+        logits = 4 * local_rows * (1 + nodes) * config.vocab_size
         scores = 4 * config.num_attention_heads // self.shape.tensor * pair.device.prefill_chunk * tokens
         # The planner measures on a small cache of its own, and a prompt is read in a copy of its row.
         spare = max(caches(rows, max(tokens // 2, min(tokens, 512))), caches(1, tokens) * (rows > 1))

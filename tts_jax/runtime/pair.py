@@ -52,11 +52,12 @@ class Pair:
 
             self._saved = SavedAdapter.open(options.adapter.expanduser(), self.target, self.drafter)
         saved = self._saved.manifest.trains if self._saved else None
-        self.decoder = assembly.decoder_for(options, self._menu(drafter, rows=1), model, drafter, saved)
+        menu = assembly.menu_for(options, self.device, drafter, rows=1)
+        self.decoder = assembly.decoder_for(options, menu, model, drafter, saved)
         self.int8_target, self.int8_drafter = options.quantize == "int8", self._wants_int8_drafter()
 
     def menu(self, rows: int) -> Menu:
-        return self._menu(self.decoder.drafter, rows)
+        return assembly.menu_for(self.options, self.device, self.decoder.drafter, rows)
 
     def load(self, mesh: jax.sharding.Mesh | None, progress: Progress) -> Weights:
         drafter = adapter = None
@@ -91,9 +92,6 @@ class Pair:
             "stride": menu.stride,
             "adapt": {"on": True, "off": False, "auto": None}[menu.adapt],
         }
-
-    def _menu(self, drafter: Drafter, rows: int) -> Menu:
-        return assembly.menu_for(self.options, self.device, drafter, rows)
 
     def _open(self, name: str) -> Checkpoint:
         if name not in self.opened:

@@ -96,6 +96,7 @@ class Run:
             finally:
                 if not self._keeps_cache:
                     self._learned, self._batch = batch.adapter, None
+                # Its cache must be gone before the next group's is made.
                 del batch
 
     def _drain(

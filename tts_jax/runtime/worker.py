@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -89,33 +90,18 @@ class Worker:
 
     def admit(self, row: int, request: Request, adapted: bool) -> None:
         """Reads a prompt into a row, apart from the others, past the start that it shares with the last."""
-        run, index, learner = self._programs.run, np.int32(row), self._decoder.learner
-        for _, current in self._examples:
-            current[row] = False
-        if self.adapter and learner and learner.scope == "request" and not request.turn:
-            arguments = (self._weights, self.adapter, index)
-            self.adapter = run(
-                "the adapter", entry_points.reset_adapter, *arguments, learner=learner, size=self._size
-            )
-
-        alone = (
-            self._state if self._size == 1 else run("admission", entry_points.take_row, self._state, index)
-        )
+        run, index = functools.partial(self._programs.run, "admission"), np.int32(row)
+        self._forget(index, adapter_too=not request.turn)
+        alone = run(entry_points.take_row, self._state, index) if self._size > 1 else self._state
         kept, snapshot = self._reusable(row, alone, request.tokens)
         settings = (np.array([kept], np.int32), snapshot, request.key_data, request.sampling)
-        alone = run("admission", entry_points.restart, alone, *settings, decoder=self._frozen)
+        alone = run(entry_points.restart, alone, *settings, decoder=self._frozen)
         if request.lasting > kept:
-            alone, kept = (
-                self._extend(alone, index, request.tokens[kept : request.lasting], adapted),
-                request.lasting,
-            )
-            self._snapshots[row] = _Snapshot(
-                kept, run("admission", entry_points.take_row, alone.cache.recurrences, index)
-            )
+            alone = self._extend(alone, index, request.tokens[kept : request.lasting], adapted)
+            kept, copied = request.lasting, run(entry_points.take_row, alone.cache.recurrences, index)
+            self._snapshots[row] = _Snapshot(kept, copied)
         alone = self._extend(alone, index, request.tokens[kept:], adapted)
-        self._state = (
-            alone if self._size == 1 else run("admission", entry_points.put_row, self._state, index, alone)
-        )
+        self._state = run(entry_points.put_row, self._state, index, alone) if self._size > 1 else alone
 
     def rounds(self, work: Work, ended: Bool[np.ndarray, " B"], min_gain: float) -> Rounds:
         resting = None
@@ -145,6 +131,15 @@ class Worker:
     def audit(self) -> UpdateInfo:
         """What `update` would find if the drafter had its starting weights."""
         return self._step(self._fresh_adapter())[1]
+
+    def _forget(self, row: np.int32, adapter_too: bool) -> None:
+        """Drops what a row's last answer would teach, and under scope "request" what it has taught."""
+        for _, current in self._examples:
+            current[row] = False
+        learner = self._decoder.learner
+        if adapter_too and self.adapter and learner and learner.scope == "request":
+            reset = (entry_points.reset_adapter, self._weights, self.adapter, row)
+            self.adapter = self._programs.run("the adapter", *reset, learner=learner, size=self._size)
 
     def _reusable(
         self, row: int, alone: State, tokens: Int[np.ndarray, " P"]

@@ -1,6 +1,7 @@
 """The rows of a file of JSON, CSV, TSV, Parquet or plain text, each with the place where it stands."""
 
 import csv
+import functools
 import itertools
 import json
 import re
@@ -23,6 +24,10 @@ _SPACE, _LINE = re.compile(r"\s*"), re.compile(r"[^\n]*\n|[^\n]+")
 _LINES_ABOVE_A_HEADER = 20
 _NO_DELIMITER = "\x1f"
 
+_as_json = functools.partial(
+    pydantic_core.to_jsonable_python, inf_nan_mode="null", bytes_mode="base64", fallback=str
+)
+
 
 def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
@@ -42,7 +47,7 @@ def read_rows(path: Path, columns: Collection[str], named: bool) -> Rows:
     if suffix in (".json", ".jsonl", ".ndjson") or (not is_table and _STARTS_AS_JSON.match(text)):
         return _json_rows(text, name)
     header = _find_header(text, name, columns, "\t" if suffix == ".tsv" else ",;\t")
-    if header and (is_table or named or header[1] != _NO_DELIMITER):
+    if header and (is_table or named or not _is_prose(text, name, *header)):
         return _table_rows(text, name, *header)
     if text.strip() and (is_table or named):
         raise InputError(
@@ -50,9 +55,7 @@ def read_rows(path: Path, columns: Collection[str], named: bool) -> Rows:
             "add one, or name the prompt's column with --prompt-field"
         )
     return (
-        (f"{name}, line {n}", line.strip())
-        for n, line in enumerate(_lines(text, name), 1)
-        if line.strip()
+        (f"{name}, line {n}", line.strip()) for n, line in enumerate(_lines(text, name), 1) if line.strip()
     )
 
 
@@ -168,6 +171,12 @@ def _find_header(text: str, name: str, columns: Collection[str], delimiters: str
     return None
 
 
+def _is_prose(text: str, name: str, skipped: int, delimiter: str) -> bool:
+    """Whether what looks like a header is only a prompt that has such a word in it."""
+    cells = _cells(next(itertools.islice(_lines(text, name), skipped, None)), delimiter)
+    return len(cells) == 1 or (delimiter != "\t" and any(len(cell.split()) > 1 for cell in cells))
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[: 2**16].rstrip("\n")], delimiter=delimiter), [])
 
@@ -177,7 +186,9 @@ def _table_rows(text: str, name: str, skipped: int, delimiter: str) -> Rows:
     first = next(lines)
     # Spaces after a delimiter belong to a cell, unless the header has them too.
     spaced = f"{delimiter} " in first
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(
+        itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     header, usual_limit = None, csv.field_size_limit(limits.LONGEST_RECORD)
     origin = f"{name}, line {skipped + 1}"
     try:
@@ -220,11 +231,6 @@ def _parquet_rows(data: bytes, name: str) -> Rows:
                 if row.nbytes > 4 * limits.LONGEST_RECORD:
                     raise limits.too_long()
             (fields,) = row.to_pylist()
-            yield (
-                origin,
-                pydantic_core.to_jsonable_python(
-                    fields, inf_nan_mode="null", bytes_mode="base64", fallback=str
-                ),
-            )
+            yield origin, _as_json(fields)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{name} is not Parquet, or is damaged: {error}") from None
