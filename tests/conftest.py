@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from tests.support import qwen, tiny
-from tts_jax import hardware
+from tts_jax import allocator, hardware
 from tts_jax.planning.plan import Cost
 from tts_jax.runtime.cost_table import CostTable
 
+allocator.keep_freed_memory()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -33,8 +34,10 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_compilation_cache(tmp_path_factory):
+    """Many tests compile the same programs, so each worker keeps all but the quickest."""
     folder = tmp_path_factory.mktemp("programs")
     jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ["XDG_CACHE_HOME"] = str(folder)
 

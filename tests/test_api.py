@@ -172,7 +172,7 @@ def test_the_end_of_the_context(reciter):
         reciter.generate("g" * 129, **RAW)
 
 
-@pytest.mark.parametrize("rows", [(256, 272), (272, 256)])
+@pytest.mark.parametrize("rows", [(272, 256), pytest.param((256, 272), marks=pytest.mark.full)])
 def test_embedding_tables_of_different_sizes(rows, tmp_path):
     models = [tiny.model(vocab_size=size) for size in rows]
     target, drafter = (
@@ -192,7 +192,9 @@ def test_nan_from_the_target_is_an_error(tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("dtype", "near_tie"), [("float32", 1e-3), ("bfloat16", 0.125)])
+@pytest.mark.parametrize(
+    ("dtype", "near_tie"), [pytest.param("float32", 1e-3, marks=pytest.mark.full), ("bfloat16", 0.125)]
+)
 def test_a_real_pair_says_what_transformers_says(dtype, near_tie):
     name, messages = (
         "HuggingFaceTB/SmolLM2-360M-Instruct",

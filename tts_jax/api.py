@@ -8,7 +8,7 @@ from typing import Any, overload
 import jax
 from jax.experimental import multihost_utils
 
-from tts_jax import hardware, hosts
+from tts_jax import allocator, hardware, hosts
 from tts_jax.adapt.parameters import FullWeights
 from tts_jax.chat import Chat
 from tts_jax.checkpoints.checkpoint import Checkpoint
@@ -58,6 +58,7 @@ class Engine:
         progress: Progress = silent,
         opened: Mapping[str, Checkpoint] | None = None,
     ) -> None:
+        allocator.keep_freed_memory()
         enable_persistent_cache()
         self.options = options
         self.pair = pair = Pair(options, dict(opened or {}), on_cpu=hardware.on_cpu())

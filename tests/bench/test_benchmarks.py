@@ -12,6 +12,7 @@ from tts_jax.text.prompts import Record
 RECORDS = [Record("one"), Record("two")]
 
 
+@pytest.mark.full
 def test_costs_cover_a_step_a_round_and_an_update():
     model = reference.in_memory(tiny.model("qwen3"))[0]
     rows = list(costs.measure(model, model, context=128, drafts=2, draft_length=2, stride=2, repeats=1))

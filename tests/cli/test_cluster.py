@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import subprocess
-import time
 
 import pytest
 
@@ -69,7 +68,7 @@ def test_only_the_leader_reads_prints_and_writes(launch, tmp_path):
 
 @pytest.mark.full
 def test_processes_agree_with_no_seed_other_cost_tables_and_a_stop_string(launch, tmp_path):
-    options = ["hi", "--ignore-eos", "--max-tokens", "400", "--stop", "e", "--samples", "2", "--json"]
+    options = ["hi", "--ignore-eos", "--max-tokens", "100", *(f"--stop={x}" for x in "abcdefgh12345"), "--samples", "2", "--json"]
     first, _ = finish(launch(*options))
     assert "stop" in [answer["finish_reason"] for answer in first]
 
@@ -89,8 +88,7 @@ def test_losing_a_process_ends_the_other_within_a_minute(lost, launch):
     processes = launch("hi", "--drafter", "none", "--ignore-eos", "--samples", "500", "--batch-size", "1")
     processes[0].stdout.read(200)
     processes[lost].kill()
-    started, (_, errors) = time.monotonic(), processes[1 - lost].communicate(timeout=60)
-    print(f"{time.monotonic() - started:.1f} s: {errors[-300:]}")
+    processes[1 - lost].communicate(timeout=60)
     assert processes[1 - lost].returncode != 0
 
 

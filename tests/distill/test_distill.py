@@ -72,7 +72,7 @@ def test_a_distilled_drafter_is_accepted_and_loads_in_its_authors_code(kind, sou
     assert (missing, unexpected) == (["embed_tokens.weight"] * (kind == "eagle3"), [])
 
 
-def test_a_killed_run_resumes_to_the_same_weights(distill, monkeypatch):
+def test_a_killed_run_resumes_to_the_same_weights(distill, teacher, monkeypatch):
     Path("texts.jsonl").write_text(json.dumps({"text": "the cat sat on the mat. " * 10}))
     arguments = ("--kind", "dflash", "--texts", "texts.jsonl", "--minutes", 1e6)
     assert distill(*arguments, steps=20).exit_code == 0
@@ -92,6 +92,7 @@ def test_a_killed_run_resumes_to_the_same_weights(distill, monkeypatch):
 
     resumed = distill(*arguments, "--resume", steps=20)
     assert "step 1:" not in resumed.stderr
+    assert tts_jax.load(teacher, drafter="out").decoder.drafter.window == 36
     assert Path("out/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
 

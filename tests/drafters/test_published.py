@@ -19,7 +19,13 @@ from tts_jax.planning.plan import Cost
 from tts_jax.runtime.cost_table import CostTable
 
 TARGET, TARGET_TENSORS = reference.in_memory(authors.TARGET)
-RARE = {"dflash-speculators-shifted", "dspark-deepspec", "eagle3-speculators-llama"}
+RARE = {
+    "dflash-speculators-shifted",
+    "dspark-deepspec",
+    "eagle3-speculators-llama",
+    "eagle3-speculators",
+    "pard",
+}
 
 
 def cases(*quick):

@@ -54,12 +54,9 @@ SHAPES = {
 }
 RULES = ["spectr-gbv", "balanced", "coupled", "token", "spectr"]
 QUICK = [
-    ("spectr-gbv", "one", "penalised"),
     ("spectr-gbv", "budgeted", "filtered"),
     ("balanced", "budgeted", "penalised"),
     ("coupled", "three", "penalised"),
-    ("token", "three", "filtered"),
-    ("spectr", "three", "penalised"),
 ]
 
 
@@ -81,7 +78,14 @@ def test_gbv_is_exact():
     assert reference.fit(texts, law(small(), FILTERED)) > 1e-3
 
 
-@pytest.mark.parametrize(("rule", "drafts"), [("spectr-gbv", 3), ("coupled", 2), ("gbv", 1)])
+@pytest.mark.parametrize(
+    ("rule", "drafts"),
+    [
+        ("spectr-gbv", 3),
+        pytest.param("coupled", 2, marks=pytest.mark.full),
+        pytest.param("gbv", 1, marks=pytest.mark.full),
+    ],
+)
 def test_verifying_on_shortlists_is_exact(rule, drafts):
     # The drafter's four tokens often lie outside the target's, and now and then outside its shortlist.
     target, drafter = 2 * np.random.default_rng(0).standard_normal((2, 100, 100))
@@ -97,7 +101,7 @@ def test_weightless_drafters_are_exact(drafter):
     assert reference.fit(sampled(small(), drafter, PENALISED, drafts=2), law(small(), PENALISED)) > 1e-3
 
 
-@pytest.mark.parametrize("learning_rate", [0.05, 1000.0])
+@pytest.mark.parametrize("learning_rate", [0.05, pytest.param(1000.0, marks=pytest.mark.full)])
 def test_updating_every_round_is_exact(learning_rate):
     learner = tts_jax.Learner(tts_jax.clipped_adam(learning_rate), tts_jax.LoRA(rank=2))
     texts = sampled(small(), small(noise=0.5), FILTERED, drafts=2, learner=learner)

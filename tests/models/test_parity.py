@@ -133,7 +133,7 @@ def test_older_spelling_of_a_config(tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", [SMALL, MEDIUM])
+@pytest.mark.parametrize("name", [SMALL, pytest.param(MEDIUM, marks=pytest.mark.full)])
 def test_real_weights(name):
     assert_parity(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name, 1e-3)
 

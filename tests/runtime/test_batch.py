@@ -61,8 +61,7 @@ def set_up(target, drafter, **options):
     "rule",
     [
         "spectr-gbv",
-        "coupled",
-        *(pytest.param(name, marks=pytest.mark.full) for name in ("token", "spectr", "balanced")),
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("coupled", "token", "spectr", "balanced")),
     ],
 )
 def test_text_has_the_law_while_the_shape_changes(rule):
@@ -85,6 +84,7 @@ def test_a_drafter_catches_up_after_plain_rounds():
     assert counts[:-1] == ([1] * 10 + [2]) * 3
 
 
+@pytest.mark.full
 def test_auto_trains_a_mismatched_drafter_through_the_whole_engine(target, tmp_path):
     engine = tts_jax.load(
         target, drafter=tiny.save(tiny.model(noise=0.5), tmp_path), learning_rate=3e-3, batch_size=1

@@ -11,6 +11,7 @@ import typer
 from tts_jax import api
 from tts_jax.bench import adaptation, costs, large, planner, rules, shapes, workloads
 from tts_jax.bench.grid import OWN_PROMPTS
+from tts_jax.drafters.base import Shape
 from tts_jax.options import DEFAULT_MODEL, GenerationOptions, MeshShape
 from tts_jax.runtime import defaults
 from tts_jax.text.prompts import read_prompts
@@ -95,9 +96,13 @@ def sweep_settings(
     prompts: Annotated[Path, typer.Option(help="Records are grouped by their field `kind`.")] = OWN_PROMPTS,
     temperature: Annotated[list[float], typer.Option(help="Repeats.")] = [0, 0.7],  # noqa: B006
     max_tokens: int = 128,
+    finalist: Annotated[list[str], typer.Option(help="Such as 3x5; skips the ranking. Repeats.")] = [],  # noqa: B006
 ) -> None:
     """Tokens per second by default, and with the best fixed K, L and S."""
-    _print(planner.sweep(api.load(model, drafter=drafter), read_prompts(prompts), temperature, max_tokens))
+    sizes = (map(int, each.split("x")) for each in finalist)
+    finalists = [Shape(drafts, length, drafts * length) for drafts, length in sizes]
+    engine = api.load(model, drafter=drafter)
+    _print(planner.sweep(engine, read_prompts(prompts), temperature, max_tokens, finalists=finalists))
 
 
 @app.command("drafters")

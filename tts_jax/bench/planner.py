@@ -42,12 +42,19 @@ def sweep(
     max_tokens: int,
     grid: Sequence[Shape] = GRID,
     strides: Sequence[int] = _STRIDES,
+    finalists: Sequence[Shape] = (),
 ) -> Iterator[dict[str, Any]]:
-    """Times the default beside each kind of prompt's two best shapes, and the best of all with training."""
+    """Times the default beside each kind of prompt's two best shapes, and the best of all with training.
+
+    Given the `finalists` of an earlier sweep, it times those alone.
+    """
     kinds = [str(record.fields.get("kind", "all")) for record in records]
-    speeds = _predicted_speeds(engine, records, kinds, max_tokens, grid)
-    finalists = sorted({grid[place] for row in speeds.values() for place in np.argsort(-row)[:2]})
-    best = grid[int(np.argmax(sum(speeds.values())))]
+    if finalists:
+        best, strides = finalists[0], ()
+    else:
+        speeds = _predicted_speeds(engine, records, kinds, max_tokens, grid)
+        finalists = sorted({grid[place] for row in speeds.values() for place in np.argsort(-row)[:2]})
+        best = grid[int(np.argmax(sum(speeds.values())))]
 
     def fixed(shape: Shape, **options: Any) -> Engine:
         return engine.replace(drafts=shape.drafts, draft_length=shape.length, **options)

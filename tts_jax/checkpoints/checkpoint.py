@@ -19,7 +19,7 @@ from tts_jax.models.language_model import LanguageModel
 from tts_jax.models.mtp import MtpModel
 from tts_jax.models.network import Tensors
 from tts_jax.models.recognition import recognise
-from tts_jax.options import SamplingOptions
+from tts_jax.options import EngineOptions, SamplingOptions
 from tts_jax.progress import Progress, silent
 
 
@@ -68,6 +68,14 @@ class Checkpoint:
         if (names := stored_names(self.source, fetches)) is None:
             return bool(text_part(self._config).get("mtp_num_hidden_layers"))
         return any(name.startswith(MtpModel.stored_prefix) for name in names)
+
+    def drafter_for(
+        self, target: LanguageModel, window: int | None, taps: tuple[int, ...] | None = None
+    ) -> NeuralDrafter:
+        """Without a `window`, it takes the one that `distill` may have left in the config."""
+        own = {"drafter_window": self._config.get("drafter_window")}
+        window = window or validated(EngineOptions, own, CheckpointError).drafter_window
+        return drafter_for(target, self.model, window=window, taps=taps)
 
     @property
     def stored_dtype(self) -> str | None:
@@ -125,7 +133,7 @@ def load_drafter(
     """A drafter of any kind and its tensors, for the pure functions. A Qwen3.5 gives its MTP head."""
     checkpoint = Checkpoint(str(name)).as_drafter
     with naming(checkpoint.role):
-        drafter = drafter_for(target, checkpoint.model, window=window)
+        drafter = checkpoint.drafter_for(target, window)
     return drafter, checkpoint.tensors(dtype, mesh=mesh, int8=int8)
 
 

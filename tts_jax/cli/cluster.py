@@ -38,10 +38,9 @@ def joined(command: CommandOptions) -> Iterator[bool]:
             yield hosts.leads()
             hosts.agreed(None)
     except BaseException as error:
-        if isinstance(error, jax.errors.JaxRuntimeError):
-            note(f"error: a device failed, or another process was lost: {error}")
-        elif isinstance(error, Exception) and not isinstance(error, typer.Exit | BrokenPipeError):
+        if isinstance(error, Exception) and not isinstance(error, typer.Exit | BrokenPipeError):
             traceback.print_exc()
+            note("error: this process has failed, or has lost contact with another")
         sys.stderr.flush()
         # An orderly exit would wait at JAX's shutdown barrier for processes that may never come.
         os._exit(error.exit_code if isinstance(error, typer.Exit) else 1)

@@ -36,6 +36,9 @@ _MOST_HELD_OUT = 8
 # A drafter that is cut from a model has less to learn, and more to lose.
 _LEARNING_RATES = {"dflash": 6e-4, "eagle3": 6e-4, "pard": 1e-4, "model": 1e-4}
 
+# Past their training length these were measured to gain from a window, and EAGLE-3 to lose by it.
+_WINDOWED = ("dflash", "pard")
+
 
 class Report(NamedTuple):
     """`acceptance_length` is an estimate on held-out texts, for one draft at temperature 1."""
@@ -120,6 +123,8 @@ class Distillation:
             for name in (*TEXT_FILES, SENTENCEPIECE_FILE)
             if source.has(name) and not trainer.drafter.taps
         ]
+        if options.kind in _WINDOWED and not options.base:
+            config["drafter_window"] = 3 * options.length // 4
         with workspace.publishing(options.output) as folder:
             write_checkpoint(folder, {**config, "dtype": self._engine.dtype}, trained, words)
 

@@ -8,7 +8,6 @@ import jax
 from tts_jax.adapt.parameters import FullWeights
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.drafters.base import Drafter, Weights
-from tts_jax.drafters.pairing import drafter_for
 from tts_jax.errors import CheckpointError, InputError, naming
 from tts_jax.models import sharding
 from tts_jax.options import EngineOptions
@@ -108,7 +107,7 @@ class Pair:
     def _pair(self, checkpoint: Checkpoint) -> Drafter:
         with naming(f"{checkpoint.role} cannot draft for {self.target.name}"):
             window, taps = self.options.drafter_window, self.options.drafter_taps
-            return drafter_for(self.target.language_model, checkpoint.model, window=window, taps=taps)
+            return checkpoint.drafter_for(self.target.language_model, window, taps)
 
     def _wants_int8_drafter(self) -> bool:
         options, learner = self.options, self.decoder.learner
