@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from tts_jax import api
+from tts_jax import allocator, api
 from tts_jax.bench import adaptation, costs, large, planner, rules, shapes, workloads
 from tts_jax.bench.grid import OWN_PROMPTS
 from tts_jax.drafters.base import Shape
@@ -138,7 +138,7 @@ def measure_loading(model: str = DEFAULT_MODEL) -> None:
 
 
 @app.command("int8")
-def compare_int8(model: str = DEFAULT_MODEL, count: int = 12, max_tokens: int = 96) -> None:
+def compare_int8(model: str = DEFAULT_MODEL, count: int = 8, max_tokens: int = 64) -> None:
     """How far --quantize int8 moves the target's distribution."""
     _print(large.int8_error(api.load(model, drafter="none"), read_prompts(OWN_PROMPTS)[:count], max_tokens))
 
@@ -167,6 +167,7 @@ def time_chat(model: str = DEFAULT_MODEL, max_tokens: int = 48) -> None:
 
 
 def _print(rows: Iterable[dict[str, Any]]) -> None:
+    allocator.keep_freed_memory()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} host cores\n")
     for index, row in enumerate(rows):
         if index == 0:

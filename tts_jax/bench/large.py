@@ -153,7 +153,10 @@ def int8_error(engine: Engine, records: Sequence[Record], max_tokens: int) -> Ro
         )
         divergences += (np.exp(p) * (p - q)).sum(-1).tolist()
         agreements += (p.argmax(-1) == q.argmax(-1)).tolist()
+    alone = (x.generate(records[0].prompt, max_tokens=32, ignore_eos=True) for x in (engine, quantised))
+    speeds = [result.stats.tokens_per_second for result in alone]
     yield {
+        **dict(zip(("plain tokens/s", "in int8"), speeds, strict=True)),
         "tokens": len(agreements),
         "mean KL": f"{math.fsum(divergences) / len(divergences):.4f}",
         "top-1 agreement": f"{statistics.fmean(agreements):.1%}",

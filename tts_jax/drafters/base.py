@@ -120,6 +120,7 @@ class Proposal(NamedTuple):
         logits: The same before any sampling setting. Only a trainable drafter needs them.
         record: Whatever `replay` needs to compute `logits` again, with rows on the leading axis.
         passes: How many times the drafter ran, where that varies from round to round.
+        cells: Each node's place among the K lanes of each level, if it grew in them.
     """
 
     tree: Tree
@@ -127,6 +128,7 @@ class Proposal(NamedTuple):
     logits: Float[Array, "B N V"] | None = None
     record: Any = None
     passes: Int[ArrayLike, ""] = 0
+    cells: Int[Array, "B N"] | None = None
 
 
 class Drafter(abc.ABC):
@@ -162,6 +164,12 @@ class Drafter(abc.ABC):
     def observe(self, weights: Weights, state: Any, transcript: Transcript, seen: Observation) -> Any:
         """Reads up to W more tokens of the transcript. A drafter with no taps may be further behind."""
         return state
+
+    def keep(
+        self, state: Any, seen: Observation, proposal: Proposal, path: Int[Array, "B L+1"]
+    ) -> tuple[Any, Observation]:
+        """Keeps what it read of the accepted path while drafting, and says what is left to observe."""
+        return state, seen
 
     @abc.abstractmethod
     def propose(

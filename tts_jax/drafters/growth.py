@@ -86,7 +86,7 @@ class Growth(NamedTuple):
             return gather_rows(values.reshape(len(values), count * length, -1), below)
 
         distribution = jax.tree.map(by_node, levels.distribution)
-        return Proposal(tree, distribution, by_node(levels.logits), passes=self.depth - 1)
+        return Proposal(tree, distribution, by_node(levels.logits), passes=self.depth - 1, cells=cells)
 
     def _add(self, level: Level, order: Order) -> Self:
         """Stores a level, and decides which lanes go on.

@@ -11,6 +11,7 @@ from tts_jax.drafters.growth import Growth
 from tts_jax.drafters.neural import Memory, NeuralDrafter, Record
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache
+from tts_jax.rows import gather_rows
 from tts_jax.transcript import Transcript
 
 
@@ -33,6 +34,16 @@ class ModelDrafter(NeuralDrafter):
         reading = self._bind(weights).read(block, cache, window=self._window(0))
         hidden = neural.latest(reading.hidden, counts, state.hidden)
         return state._replace(cache=cache.append(reading.entries, counts), hidden=hidden)
+
+    def keep(
+        self, state: Memory, seen: Observation, proposal: Proposal, path: Int[Array, "B L+1"]
+    ) -> tuple[Memory, Observation]:
+        """It has read every level but the last, so at most that token and the target's own are left."""
+        assert proposal.cells is not None
+        cache = state.cache
+        slots = cache.lengths[:, None] + gather_rows(proposal.cells, path[:, 1:])
+        cache = cache.commit(cache.layers, slots, jnp.clip(seen.counts - 1, 0, proposal.passes))
+        return state._replace(cache=cache), seen._replace(features=seen.features[:, :2])
 
     def propose(
         self, weights: Weights, state: Memory, transcript: Transcript, order: Order

@@ -115,7 +115,7 @@ def recorded(growth: Growth, state: Memory, transcript: Transcript, order: Order
 def newest_tokens(growth: Growth, cache: Cache) -> tuple[Block, Int[Array, "B K"]]:
     """The last token of each lane as a block, and the slots past the cache's length for them.
 
-    The cells' entries lie there, level by level, until the next `observe` writes over them.
+    The cells' entries lie there, level by level, until the accepted ones are committed over them.
     """
     lanes, read = growth.lanes, growth.depth - 1
     lengths, count = cache.lengths[:, None], lanes.tokens.shape[1]

@@ -136,7 +136,9 @@ class Decoder:
             examples = self.learner.examples(proposal, logits, path, state.live, self._student.depth_decay)
 
         seen = Observation(gather_rows(reading.features, path), state.cache.lengths, info.counts)
+        drafter, seen = self.drafter.keep(state.drafter, seen, proposal, path)
         state = state._replace(
+            drafter=drafter,
             status=info.status,
             transcript=state.transcript.append(info.tokens, info.counts),
             cache=state.cache.commit(reading.entries, path, info.counts),
