@@ -68,7 +68,16 @@ def test_only_the_leader_reads_prints_and_writes(launch, tmp_path):
 
 @pytest.mark.full
 def test_processes_agree_with_no_seed_other_cost_tables_and_a_stop_string(launch, tmp_path):
-    options = ["hi", "--ignore-eos", "--max-tokens", "100", *(f"--stop={x}" for x in "abcdefgh12345"), "--samples", "2", "--json"]
+    options = [
+        "hi",
+        "--ignore-eos",
+        "--max-tokens",
+        "100",
+        *(f"--stop={x}" for x in "abcdefgh12345"),
+        "--samples",
+        "2",
+        "--json",
+    ]
     first, _ = finish(launch(*options))
     assert "stop" in [answer["finish_reason"] for answer in first]
 
