@@ -10,6 +10,7 @@ import pydantic
 
 from tts_jax.api import Engine
 from tts_jax.bench.grid import Arm, BenchOptions
+from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.errors import InputError, naming
 from tts_jax.progress import Progress
 from tts_jax.runtime.answer import Result
@@ -50,7 +51,8 @@ class Benchmark:
         if not all(sets.values()):
             raise InputError(f"a file of prompts has no more than the {options.first} that are skipped")
 
-        self.arms, opened = arms, {}
+        self.arms = arms
+        opened: dict[str, Checkpoint] = {}
         self.engines: dict[str, Engine] = {}
         self._requests: dict[tuple[str, str], list[Request]] = {}
         for arm in arms:

@@ -61,7 +61,8 @@ def resolve(flags: Mapping[str, Any]) -> RunOptions:
         return validated(group, {key: stored[key] for key in stored.keys() & _keys(group)})
 
     with naming(f"with {flags['config']}" if "config" in flags else None):
-        engine, generation, command = map(share_of, (EngineOptions, GenerationOptions, CommandOptions))
+        engine, generation = share_of(EngineOptions), share_of(GenerationOptions)
+        command = share_of(CommandOptions)
     if generation.logprobs and not (command.prints_json or command.output):
         raise InputError("--logprobs needs --json or --output")
     if command.save_adapter:
