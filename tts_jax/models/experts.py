@@ -35,7 +35,8 @@ class Experts(nnx.Module):
         load = -(-chosen.size // matrices[0].shape[0])
         # A GPU pays for each launch, and fuses the gathering of a matrix into its product with one row.
         together = functools.partial(_in_tiles, _together, 1 if load == 1 else 2 * load)
-        in_turn = functools.partial(_in_tiles, _in_turn, min(max(2 * load, 4), len(rows)))
+        # Elsewhere 16 rows cost little more than one, and a round's tokens often choose alike.
+        in_turn = functools.partial(_in_tiles, _in_turn, min(max(2 * load, 16), len(rows)))
         return jax.lax.platform_dependent(matrices, rows, chosen, cuda=together, default=in_turn)
 
 
