@@ -33,9 +33,9 @@ class Machine:
     def seconds(self, work):
         return 0.1 + (self.per_node * work.shape.nodes + 0.003 * work.adapted if work.shape else 0)
 
-    def run(self, menu, tokens, delay=0):
+    def run(self, menu, tokens, delay=0, seed=0):
         """Returns tokens per second, and each plan with the tokens before it."""
-        planner, rng, unread = Planner(menu, self), np.random.default_rng(0), collections.deque()
+        planner, rng, unread = Planner(menu, self), np.random.default_rng(seed), collections.deque()
         done, seconds, updates, plans = 0, 0, 0, []
         while done < tokens:
             plans.append((done, plan := planner.plan()))
@@ -101,6 +101,11 @@ def test_it_keeps_training_a_drafter_that_improves():
     assert updates(plans, 4000) >= 5
     assert not any(plan.forget for _, plan in plans)
     assert speed > 1.2 * machine.run(LEARNING._replace(adapt="off"), 5000)[0]
+
+
+def test_unlucky_first_rounds_seldom_deny_a_poor_drafter_its_trial():
+    machine = Machine(lambda *_: 0.25)
+    assert sum(updates(machine.run(LEARNING, 256, seed=seed)[1]) > 0 for seed in range(50)) >= 40
 
 
 def test_a_given_stride_is_obeyed_while_it_trains():

@@ -10,7 +10,7 @@ from tts_jax.models.block import Block
 from tts_jax.models.cache import KeyValues
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.layers import Linear, RMSNorm, join_heads, split_heads
-from tts_jax.models.matmul import contract
+from tts_jax.models.matmul import against_keys, contract
 from tts_jax.models.rope import Rotation
 
 
@@ -74,7 +74,7 @@ def attend(
     scores = [
         jnp.where(
             jnp.tile(visible, (1, heads // groups, 1))[:, None],
-            contract("bgnd,bgtd->bgnt", grouped, source.keys),
+            against_keys(grouped, source.keys),
             -jnp.inf,
         )
         for source, visible in sources

@@ -1,12 +1,18 @@
 """The product of activations with a weight matrix, where decoding spends nearly all its time."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int8
 
 from tts_jax import hardware
+
+_Weight = TypeVar("_Weight")
+
+# With more, the loop runs out of registers.
+_ROWS_IN_ONE_LOOP = 4
 
 
 class Quantised(NamedTuple):
@@ -64,10 +70,25 @@ def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N
         return project(inputs, weight.base) + correction.reshape(*inputs.shape[:-1], -1)
     rows = inputs.reshape(-1, inputs.shape[-1])
     if isinstance(weight, BlockScaled):
-        # Tied to the rows, so that XLA cannot widen every matrix ahead of a loop and keep them all.
-        weight = jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(rows)))[0].widened()
+        weight = tied(weight, rows).widened()
     outputs = _integer_product(rows, weight) if isinstance(weight, Quantised) else _product(rows, weight)
     return outputs.reshape(*inputs.shape[:-1], -1)
+
+
+def tied(weight: _Weight, inputs: Array) -> _Weight:
+    """Keeps XLA from widening a whole matrix ahead of a loop, or once for all of its uses."""
+    return jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(inputs)))[0]
+
+
+def against_keys(queries: Float[Array, "B G N D"], keys: Float[Array, "B G T D"]) -> Float[Array, "B G N T"]:
+    def plain() -> Array:
+        return contract("bgnd,bgtd->bgnt", queries, keys)
+
+    def keys_first() -> Array:
+        """The CPU's kernel repacks its right operand."""
+        return jax.lax.optimization_barrier(contract("bgtd,bgnd->bgtn", keys, queries.astype(keys.dtype))).mT
+
+    return jax.lax.platform_dependent(cpu=keys_first if keys.size >= 2**19 else plain, default=plain)
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
@@ -84,7 +105,8 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
 
 @jax.custom_vjp
 def _integer_product(rows: Float[Array, "R in"], weight: Quantised) -> Float[Array, "R out"]:
-    return jax.lax.platform_dependent(rows, weight, cpu=_product_of_digits, default=_widened_product)
+    on_cpu = _product_in_one_loop if len(rows) <= _ROWS_IN_ONE_LOOP else _product_of_digits
+    return jax.lax.platform_dependent(rows, weight, cpu=on_cpu, default=_widened_product)
 
 
 def _widened_product(rows: Array, weight: Quantised) -> Array:
@@ -92,12 +114,30 @@ def _widened_product(rows: Array, weight: Quantised) -> Array:
     return _plain_product(rows, weight.values.astype(jnp.bfloat16)) * weight.scales.T
 
 
+def _product_in_one_loop(rows: Array, weight: Quantised) -> Array:
+    """Reads the matrix once, as it lies, where XLA's kernel would first repack it.
+
+    XLA fuses a reduction of several operands into one loop, and LLVM vectorises sums of integers.
+    """
+    if len(rows) == 1:
+        # A lone sum would be split into several passes.
+        twice = _product_in_one_loop(jnp.concatenate([rows, -rows]), weight)
+        return (twice[:1] - twice[1:]) / 2
+    # The finest step at which no sum can overflow.
+    steps = jnp.maximum(jnp.abs(rows).sum(-1, keepdims=True), 1e-20) * (127 / 2**30)
+    # XLA would round the rows again for each output, but it never repeats a division. This one is by 1.
+    whole = jax.lax.div(jnp.round(rows / steps).astype(jnp.int32), jnp.sign(steps).astype(jnp.int32))
+    values = tied(weight.values, rows).astype(jnp.int32)
+    terms = [values * row for row in whole]
+    sums = jax.lax.reduce(terms, [jnp.int32(0)] * len(terms), lambda a, b: [*map(jnp.add, a, b)], [1])
+    return jnp.stack(sums) * steps * weight.scales.T
+
+
 def _product_of_digits(rows: Array, weight: Quantised) -> Array:
     """Rounds each row to two int8 digits, since one would lose all but its few largest channels."""
     high = Quantised.of(rows)
     low = jnp.round((rows / high.scales - high.values) * 254).astype(jnp.int8)
-    digits = jnp.concatenate([high.values, low])
-    sums = jnp.einsum("ri,oi->ro", digits, weight.values, preferred_element_type=jnp.int32)
+    sums = _library_product(jnp.concatenate([high.values, low]), weight.values, jnp.int32)
     return (sums[: len(rows)] + sums[len(rows) :] / 254) * high.scales * weight.scales.T
 
 
@@ -131,15 +171,19 @@ def _plain_product(rows: Array, weight: Array) -> Array:
 
 
 def _cpu_product(rows: Array, weight: Array) -> Array:
-    count, width = rows.shape
     if weight.dtype != jnp.bfloat16:
         return _plain_product(rows, weight)
-    if count == 1:
+    if len(rows) == 1:
         # A single row misses XLA's fast kernel and takes ten times as long as two.
         return _cpu_product(jnp.pad(rows, ((0, 1), (0, 0))), weight)[:1]
+    return _library_product(rows.astype(weight.dtype), weight, jnp.float32)
+
+
+def _library_product(rows: Array, weight: Array, result: DTypeLike) -> Array:
+    count, width = rows.shape
     if width >= 2048 and count <= 32 and hardware.cpu_multiplies_bfloat16():
         # The kernel repacks its right operand on every call, so the small one goes there. The
         # barrier keeps XLA from swapping them back.
-        transposed = contract("oi,ri->or", weight, rows.astype(weight.dtype))
+        transposed = jnp.einsum("oi,ri->or", weight, rows, preferred_element_type=result)
         return jax.lax.optimization_barrier(transposed).T
-    return _plain_product(rows, weight)
+    return jnp.einsum("ri,oi->ro", rows, weight, preferred_element_type=result)

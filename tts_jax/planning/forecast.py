@@ -34,6 +34,10 @@ class Forecast(NamedTuple):
     def with_odds_times(self, factor: float) -> Self:
         return self._replace(hits=self.hits * factor)
 
+    def at_best(self) -> Self:
+        """With two standard errors more hits. A drafter that has had none gains nothing by it."""
+        return self._replace(hits=self.hits + 2 * min(self.hits, self.hits**0.5))
+
     def scaled(self, weight: float) -> Self:
         return type(self)(*(weight * each for each in self))
 

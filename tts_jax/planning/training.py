@@ -79,7 +79,9 @@ class Training:
     def _trial_is_due(self, forecast: Forecast) -> bool:
         if self._waited * (_HASTE if forecast.odds < _GOOD_ODDS else 1) < self._wait:
             return False
-        return self._shapes.beats_plain(forecast.with_odds_times(_HOPE), self.active or self._menu.pretrained)
+        # A drafter that rests is seldom heard, so a few unlucky rounds must not condemn it.
+        hoped = forecast.at_best().with_odds_times(_HOPE)
+        return self._shapes.beats_plain(hoped, self.active or self._menu.pretrained)
 
     def _gain(self, forecast: Forecast) -> float:
         """How much faster rounds are with the adapter than with the starting weights."""
