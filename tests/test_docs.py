@@ -1,19 +1,112 @@
-"""The Python examples of the manual, run on tiny models in place of the ones that they name."""
+"""The manual's examples and the notebooks, run on tiny models in place of the ones that they name."""
 
+import json
+import os
 import re
+import shlex
+import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import nbformat
+import numpy as np
 import pytest
+import typer
+from typer.testing import CliRunner
+
+from tts_jax.bench import shapes
+from tts_jax.cli import run_file
+from tts_jax.cli.main import app
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_examples_run(target, drafter, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
-    code = "\n".join(blocks).replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(target))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(plt, "show", plt.close)
+
+
+@pytest.fixture
+def large(tmp_path):
+    (tmp_path / "large").mkdir()
+    (tmp_path / "large" / "config.json").write_text(json.dumps(shapes.QWEN35_122B))
+    return str(tmp_path / "large")
+
+
+def test_the_python_examples_run(target, drafter):
+    text = "".join(page.read_text() for page in PAGES)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    code = code.replace('Instruct")\nprint(engine', f'Instruct", drafter="{drafter}")\nprint(engine')
+    code = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(target))
     names = {}
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(drafter)), names)
     assert len(names["results"]) == 2
     assert names["out"].mask[:, 0].all()
     assert names["kept"].mean() - 1 == pytest.approx(2.28, abs=0.05)
+
+
+def commands():
+    """Those in the manual's code blocks, but for synopses and pipelines."""
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    lines = re.findall(r"^    (?:tts-jax|scripts/run) ([^\[|$\n]+)$", text, re.MULTILINE)
+    return [shlex.split(line) for line in dict.fromkeys(lines)]
+
+
+@pytest.mark.parametrize("words", commands(), ids=lambda words: " ".join(words)[:50])
+def test_each_command_of_the_manual_parses_and_its_run_file_exists(words):
+    command = typer.main.get_command(app)
+    while words and words[0] in getattr(command, "commands", ()):
+        command, words = command.commands[words[0]], words[1:]
+    _, leftover, _ = command.make_parser(typer.Context(command)).parse_args(list(words))
+    assert leftover == []
+    if "--config" in words:
+        assert run_file.read_text(ROOT / words[words.index("--config") + 1])
+
+
+def test_the_commands_that_need_only_a_model_run(target, drafter, large):
+    Path("FILE").write_text("One prompt\nAnother\n")
+    small = {
+        "generate": ["--model", target, "--drafter", drafter, "--max-tokens", 4],
+        "plan": ["--model", large],
+    }
+    small["chat"] = small["generate"]
+    runnable = [
+        x for x in commands() if x[0] in small and (x[0] == "plan" or not {"--mesh", "--dataset"} & {*x})
+    ]
+    assert {words[0] for words in runnable} == small.keys()
+    for words in runnable:
+        done = CliRunner().invoke(app, [*words, *map(str, small[words[0]])], input="Hello\n")
+        assert done.exit_code == 0, done.stderr
+
+
+def run_notebook(name, **parameters):
+    """Runs every cell, with the form fields that are named set as a user would set them."""
+    notebook, names = nbformat.read(ROOT / "colab" / f"{name}.ipynb", as_version=4), {}
+    nbformat.validate(notebook)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            fill = lambda found: f"{found[1]} = {parameters[found[1]]!r}"  # noqa: E731
+            exec(re.sub(rf"^({'|'.join(parameters)}) = .*# @param.*", fill, cell.source, flags=re.M), names)
+    return names
+
+
+def test_the_quick_start_runs(target, drafter, capsys):
+    stats = run_notebook("1-quick-start", MODEL=str(target), DRAFTER=str(drafter), MAX_TOKENS=40)["stats"]
+    assert "fallen back to the CPU" in capsys.readouterr().out
+    assert stats["plain"].tokens == stats["frozen"].tokens == stats["learning"].tokens
+    assert stats["learning"].updates > stats["frozen"].updates == 0
+
+
+def test_the_notebook_of_pure_functions_shows_exactness(target, drafter):
+    shares = run_notebook("2-pure-functions", MODEL=str(target), DRAFTER=str(drafter))["shares"]
+    exact = [name for name, share in shares.items() if np.allclose(share, shares["target"], atol=0.006)]
+    assert exact == ["target", "spectr-gbv", "your rule"]
+
+
+def test_the_sharding_notebook_runs(target, large):
+    names = run_notebook("3-sharding", MODEL=str(target), LARGE=large)
+    assert len(names["out"].tokens.sharding.device_set) == 4
+    assert ["It fits." in plan for plan in names["plans"]] == [False, True]

@@ -45,7 +45,9 @@ def naming(subject: str | None) -> Iterator[None]:
         raise type(error)(f"{subject}: {error}") from error.__cause__
 
 
-def validated(schema: type[Schema], values: Mapping[str, Any], error: type[Error] = InputError) -> Schema:
+def validated(
+    schema: type[Schema], values: Mapping[str, Any] | str, error: type[Error] = InputError
+) -> Schema:
     """Builds `schema` from `values`, or raises `error` naming each key at fault."""
     try:
         return schema.model_validate(values)

@@ -1,10 +1,13 @@
 """That the benchmarks run and count the right things. No test depends on a speed."""
 
+import math
+
 import pytest
 
 import tts_jax
-from tests.support import reference, tiny
-from tts_jax.bench import adaptation, costs, decoding, large, planner, rules, workloads
+from tests.support import tiny
+from tts_jax.bench import costs, decoding, large, ranking, rules, shapes, stand_ins, workloads
+from tts_jax.bench.llama_cpp import LlamaCpp
 from tts_jax.drafters.base import Shape
 from tts_jax.options import GenerationOptions, MeshShape
 from tts_jax.text.prompts import Record
@@ -13,35 +16,38 @@ RECORDS = [Record("one"), Record("two")]
 
 
 @pytest.mark.full
-def test_costs_cover_a_step_a_round_and_an_update():
-    model = reference.in_memory(tiny.model("qwen3"))[0]
-    rows = list(costs.measure(model, model, context=128, drafts=2, draft_length=2, stride=2, repeats=1))
-    assert [row["work"].split()[0] for row in rows] == ["plain", "round", "update"]
+def test_the_table_of_costs_is_filled():
+    configs = {name: tiny.config(name, num_hidden_layers=8).to_dict() for name in ("qwen3", "qwen3_moe")}
+    rows = list(costs.table(configs, contexts=[256], batches=[2], beside_peer=True))
+    assert sum(bool(row["target"]) for row in rows) == 12
+    assert all(math.isfinite(row["value"]) for row in rows)
 
 
-def test_the_random_models_have_the_published_sizes():
-    assert costs.QWEN3_8B.parameter_count == 8_190_735_360
-    assert costs.QWEN3_600M.parameter_count == 596_049_920
+def test_the_shapes_have_the_published_sizes():
+    counts = [tts_jax.LanguageModel.from_config(each).parameter_count for each in shapes.FOR_COSTS.values()]
+    assert counts[:2] == [8_190_735_360, 30_532_122_624]
+    assert 34e9 < counts[2] < 35e9
 
 
-def test_both_engines_decode_the_same_prompts(target, drafter):
-    rows = list(
-        decoding.compare(tts_jax.load(target, drafter=drafter), RECORDS, [0], max_tokens=10, lookups=True)
+def test_every_engine_decodes_the_same_prompts(target, drafter, tmp_path):
+    (program := tmp_path / "llama").write_text(
+        '#!/bin/sh\necho "$@" "decoded   7 tokens in  0.5 seconds" >&2'
     )
-    tokens = {row["arm"].split(" (")[0]: row["tokens"] for row in rows}
-    assert tokens["tts-jax"] == tokens["tts-jax, ngram"] == 20
+    program.chmod(0o755)
+    engine, programs = tts_jax.load(target, drafter=drafter), [LlamaCpp(program, "-m a")]
+    rows = decoding.compare(engine, RECORDS, [0], 10, ["float32"], lookups=True, programs=programs)
+    rows = {row["arm"].split(" (")[0]: row for row in rows}
+    assert rows["tts-jax"]["tokens"] == rows["tts-jax, ngram"]["tokens"] == 20
     # The first token of each answer comes with prefill in transformers.
-    assert tokens["transformers, plain"] == tokens["tts-jax, plain"] - 2
-    assert max(row["over best transformers"] for row in rows if "transformers" in row["arm"]) == 1
+    assert rows["transformers, plain"]["tokens"] == rows["tts-jax, plain"]["tokens"] - 2
+    assert rows["llama.cpp -m a"]["tts-jax over it"] == pytest.approx(rows["tts-jax"]["tokens/s"] / 14)
 
 
-@pytest.mark.full
-def test_a_pruned_drafter_is_accepted_less(tmp_path):
-    folder = tiny.save(tiny.model(num_hidden_layers=3), tmp_path)
-    engine = tts_jax.load(folder, drafter=folder, draft_length=4, stride=1)
-    rows = {(row["drafter"], row["adapt"]): row for row in adaptation.compare(engine, RECORDS, 0, 20)}
-    assert rows["as published", "off"]["acceptance length"] == pytest.approx(5)
-    assert rows["pruned", "off"]["acceptance length"] < 4
+def test_a_pruned_drafter_lacks_its_middle_layer(tmp_path):
+    folder = str(tiny.save(tiny.model(num_hidden_layers=3), tmp_path))
+    pruned, whole = stand_ins.Pruned(folder).tensors("float32"), tts_jax.load_model(folder, "float32")[1]
+    name = "model.layers.{}.mlp.up_proj.weight".format
+    assert (name(2) in pruned, (pruned[name(1)] == whole[name(2)]).all()) == (False, True)
 
 
 def test_every_exact_rule_accepts_all_of_a_perfect_drafter(target):
@@ -59,10 +65,10 @@ def test_rules_are_timed_with_and_without_top_k():
 
 
 @pytest.mark.full
-def test_the_sweep_times_the_shapes_that_accept_most(target):
+def test_longer_drafts_of_a_perfect_drafter_rank_higher(target):
     grid = [Shape(1, length, length) for length in (1, 2, 3)]
-    (row,) = planner.sweep(tts_jax.load(target, drafter=target), RECORDS, [0], 12, grid, strides=[2])
-    assert [arm for arm in row if arm.startswith("K")] == ["K 1, L 2", "K 1, L 3", "K 1, L 3, S 2"]
+    rows = ranking.rank(tts_jax.load(target, drafter=target), RECORDS, 12, grid)
+    assert [row["tokens/s, all"] for row in rows] == pytest.approx([2000, 3000, 4000], rel=0.01)
 
 
 @pytest.mark.full

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tts_jax.bench import figures
+from tts_jax import InputError
+from tts_jax.bench import figures, plots
 from tts_jax.bench.grid import expand
 from tts_jax.bench.measure import Measurement
+from tts_jax.bench.phases import Phases
 from tts_jax.cli.main import app
 
 NAME = "=1+$\\\\bad{$ <b>[red]"
@@ -38,6 +40,8 @@ def test_a_grid_is_measured_reported_and_resumed(target, tmp_path, monkeypatch):
     plain, drafted = json.loads(Path("bench-results/results.json").read_text())["rows"]
     assert [(row["tokens"], row["acceptance_length"]) for row in (plain, drafted)] == [(24, 1), (24, 4)]
     assert list(csv.reader(Path("bench-results/results.csv").read_text().splitlines()))[2][0].startswith("'=")
+    assert (plain["rule_seconds_per_round"], drafted["update_seconds_per_round"]) == (None, 0)
+    assert drafted["target_seconds_per_round"] > 0
     page = Path("bench-results/report.html").read_text()
     assert ("<b>" in page, page.count("<mark>")) == (False, 1 + 9)
 
@@ -68,7 +72,7 @@ def test_figures_are_paired_over_prompts():
 
     arms_of = [("plain", 1, 1), ("slow", 2, 2), ("quick", 4, 0.25)]
     _, slow, quick = figures.summarise(
-        arms, [answer(a, n, size, s) for n in (0, 1) for a, size, s in arms_of]
+        arms, [answer(a, n, size, s) for n in (0, 1) for a, size, s in arms_of], {}
     )
     assert [*slow.speed_up, *quick.speed_up, *quick.gain] == pytest.approx([0.5] * 3 + [4] * 3 + [2] * 3)
     assert slow.tokens_per_second == pytest.approx((24 / 640, 1 / 32, 1 / 16))
@@ -82,3 +86,27 @@ def test_each_temperature_gets_a_plain_arm():
         (1, "none"),
     ]
     assert len(arms) == 6
+
+
+def test_sets_are_pooled_updates_are_spread_and_only_what_varies_is_swept():
+    _, arms = expand({"arms": [{"name": "a", "stride": [1, 2], "drafts": 3}]})
+    answers = [
+        Measurement(
+            arm=arm.name, prompts=name, place=0, seconds=s, updates=1, token_ids=[0] * 8, round_sizes=[2] * 4
+        )
+        for arm in arms
+        for name, s in (("x", 1), ("y", 3))
+    ]
+    rows = figures.summarise(arms, answers, {"a, stride 2": Phases(1, 2, 3, 8)})
+    assert (rows[-1].prompts, rows[-1].phases) == ("all", (1, 2, 3, 2))
+    assert rows[-1].tokens_per_second == pytest.approx((4, 8 / 3, 8))
+    assert list(plots.draw(arms, rows, answers)) == ["acceptance", "speed", "phases", "stride"]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [({"dataset": "gsm"}, "no dataset 'gsm'"), ({"arms": [{"handicap": 1}]}, "handicap cannot")],
+)
+def test_a_bad_grid_is_refused(given, cause):
+    with pytest.raises(InputError, match=cause):
+        expand(given)

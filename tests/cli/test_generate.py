@@ -178,11 +178,11 @@ def test_every_option_is_in_the_manual_and_every_flag_is_an_option():
     ] == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.toml")), ids=lambda path: path.name)
 def test_shipped_run_files_are_valid(path):
     if path.name.startswith("distill"):
         assert run_file.resolve_distill({"config": path, "kind": "dflash", "output": "new"}).minutes
-    elif path.name.startswith("bench"):
+    elif path.name.startswith("bench") or path.parent.name == "papers":
         assert len(grid.expand(run_file.over_run_file({"config": path}, grid.KEYS))[1]) > 2
     else:
         assert run_file.resolve({"config": path}).engine.model_fields_set >= {"model"}

@@ -178,6 +178,11 @@ def test_state_shapes_do_not_depend_on_k_l_or_s():
     ("drafter", "options"),
     [
         ("model", {"learner": tts_jax.Learner()}),
+        (
+            "model",
+            {"learner": tts_jax.Learner(trains=tts_jax.FullWeights(), pipelined=True), "rule": "token"},
+        ),
+        ("model", {"rule": "spectr"}),
         ("model", {"rule": "balanced"}),
         ("model", {"rule": "gbv", "drafts": 1}),
         ("ngram", {"rule": "coupled"}),
@@ -190,7 +195,16 @@ def test_the_step_lowers_for_accelerators(drafter, options):
         weights, abstract_state(decoder, weights)
     )
     assert exported.platforms == ("tpu", "cuda")
-    assert "callback" not in exported.mlir_module()
+    assert not re.findall("callback|infeed|outfeed|stablehlo.send", exported.mlir_module())
+
+
+@pytest.mark.parametrize(("min_gain", "expected"), [(0, 0), (0.2, 1)])
+def test_only_drafts_that_end_early_make_a_loop_of_unknown_length(min_gain, expected):
+    """A GPU would wait for the host in each turn of one. Its shapes have no `min_gain`."""
+    options = {"drafts": 3, "learner": tts_jax.Learner(), "min_gain": min_gain}
+    decoder, weights = reference.speculating(tiny.model(), tiny.model(), jnp.bfloat16, **options)
+    program = jax.make_jaxpr(decoder.step)(weights, abstract_state(decoder, weights, top_k=20))
+    assert str(program).count(" while[") == expected
 
 
 def test_a_step_copies_no_cache_widens_no_table_and_sorts_no_vocabulary():

@@ -1,1 +1,1 @@
-"""Benchmarks, run with `python -m tts_jax.bench`."""
+"""What `tts-jax bench` measures."""

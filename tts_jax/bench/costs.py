@@ -1,82 +1,145 @@
-"""The cost of a plain step, a round and an update, on random weights at real shapes."""
+"""What decoding costs at the shapes of real models. Random weights say nothing about acceptance."""
 
-import dataclasses
-import statistics
-import time
-from collections.abc import Callable, Iterator
+import gc
+import random
+import string
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from tts_jax import hardware
-from tts_jax.adapt.learner import Learner
-from tts_jax.bench import shapes
-from tts_jax.drafters.base import Weights
-from tts_jax.drafters.model import ModelDrafter
-from tts_jax.engine.compose import decoder
-from tts_jax.engine.decoder import Decoder
-from tts_jax.engine.state import State, Status
-from tts_jax.models.language_model import LanguageModel
-from tts_jax.sampling import Sampling
+from tts_jax.api import Engine
+from tts_jax.bench import phases, shapes, stand_ins
+from tts_jax.bench.timing import Rows, median_seconds
+from tts_jax.errors import DeviceMemoryError
+from tts_jax.options import EngineOptions, GenerationOptions, MeshShape
+from tts_jax.planning.plan import Work
+from tts_jax.runtime import buckets
+from tts_jax.runtime.worker import Worker
+from tts_jax.text.prompts import Record
 
-QWEN3_8B, QWEN3_600M = map(LanguageModel.from_config, (shapes.QWEN3_8B, shapes.QWEN3_600M))
-QWEN3_SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95).shortlisted()
+_TOKENS = 160
+_OPTIONS = GenerationOptions(
+    temperature=0.6, top_k=20, top_p=0.95, max_tokens=_TOKENS, seed=0, raw=True, ignore_eos=True
+)
 
-
-def measure(
-    target: LanguageModel,
-    drafter: LanguageModel,
-    *,
-    context: int,
-    drafts: int,
-    draft_length: int,
-    stride: int,
-    repeats: int,
-) -> Iterator[dict[str, Any]]:
-    """Median times at batch 1, in bfloat16. Random weights say nothing about acceptance."""
-    sizes = {"the target": 2 * target.parameter_count, "the drafter": 2 * drafter.parameter_count}
-    hardware.require_memory(sizes, "use a larger device")
-    weights = Weights(*(m.random_tensors(jax.random.key(0), jnp.bfloat16) for m in (target, drafter)))
-    frozen = decoder(target, ModelDrafter(drafter), drafts=drafts, draft_length=draft_length, stride=stride)
-    adapting = dataclasses.replace(frozen, learner=Learner())
-
-    def seconds_per_step(timed: Decoder) -> float:
-        start = jax.jit(lambda weights: _half_full(timed, weights, context))(weights)
-        step = jax.jit(lambda weights, state: timed.step(weights, state)[0], donate_argnums=1)
-        return _median_seconds(lambda state: step(weights, state), start, repeats)
-
-    plain = seconds_per_step(decoder(target, stride=stride)) / stride
-    period = seconds_per_step(frozen)
-    costs = {
-        "plain step": plain,
-        f"round (K {drafts}, L {draft_length})": period / stride,
-        f"update (what it adds to {stride} rounds)": seconds_per_step(adapting) - period,
-    }
-    for name, seconds in costs.items():
-        yield {"work": name, "ms": 1e3 * seconds, "plain steps": seconds / plain}
+# In the paper, S = 5 multiplies the acceptance length of frozen DFlash by this.
+_PUBLISHED_GAIN = 1.30
 
 
-def _half_full(timed: Decoder, weights: Weights, capacity: int) -> State:
-    """A running row that has skipped prefill: attention costs the same whatever the cache holds."""
-    state = timed.empty(weights, jax.random.split(jax.random.key(0), 1), QWEN3_SAMPLING, capacity)
-    lengths = jnp.full(1, capacity // 2, jnp.int32)
-    if state.drafter is not None:
-        state = state._replace(
-            drafter=state.drafter._replace(cache=state.drafter.cache._replace(lengths=lengths))
-        )
-    return state._replace(
-        status=jnp.full(1, Status.RUNNING, jnp.int32),
-        transcript=state.transcript._replace(lengths=lengths, prompt_lengths=lengths),
-        cache=state.cache._replace(lengths=lengths - 1),
+def table(
+    configs: Mapping[str, dict[str, Any]], contexts: Sequence[int], batches: Sequence[int], beside_peer: bool
+) -> Rows:
+    """Through `generate`, on one device, in bfloat16, with a DFlash drafter of block 16."""
+    bandwidth = _bandwidth()
+    yield _row("", "measured bandwidth, GB/s", bandwidth / 1e9)
+    for name, config in configs.items():
+        with tempfile.TemporaryDirectory() as folder:
+            pair = {"model": config, "drafter": shapes.dflash_for(config)}
+            names = {role: stand_ins.describe(Path(folder, role), each) for role, each in pair.items()}
+            fixed = {
+                "drafts": 1,
+                "draft_length": 15,
+                "adapt": "off",
+                "mesh": MeshShape(),
+                "dtype": "bfloat16",
+            }
+            try:
+                engine = Engine(
+                    EngineOptions.model_validate(names | fixed),
+                    opened={each: stand_ins.Random(each) for each in names.values()},
+                )
+                if engine.decoder.target.config.experts:
+                    yield _with_experts(f"{name}, {contexts[0]}", engine, contexts[0], bandwidth)
+                else:
+                    for context in contexts:
+                        yield from _dense(f"{name}, {context}", engine, context, bandwidth)
+                    yield from _batches(name, engine, contexts[0], batches)
+                    if beside_peer:
+                        yield from _beside_peer(f"{name}, {contexts[0]}", engine, config, contexts[0])
+                del engine
+            except DeviceMemoryError as error:
+                yield _row(name, "does not fit", str(error))
+        gc.collect()
+
+
+def _dense(subject: str, engine: Engine, context: int, bandwidth: float) -> Rows:
+    plain = _seconds_per_round(engine.replace(drafter="none"), [context])
+    yield _row(subject, "plain step, ms", 1e3 * plain)
+    share = engine.budget.bytes_per_token(context) / plain / bandwidth
+    yield _row(subject, "plain step, share of bandwidth", share, "at least 0.80")
+
+    chain = _seconds_per_round(engine, [context])
+    yield _row(subject, "round of 16, in plain steps", chain / plain, "at most 1.35")
+    tree = _seconds_per_round(engine.replace(drafts=9, draft_length=7), [context])
+    yield _row(subject, "round of 64, in plain steps", tree / plain, "at most 1.6")
+
+    requests = engine.prepare([_prompt(context)], _OPTIONS)
+    rule = phases.measure(engine, requests, adapted=False).rule
+    yield _row(subject, "rule and sampling, share of a round", rule / chain, "at most 0.03")
+    for timing in ("immediate", "pipelined"):
+        adapting = _seconds_per_round(engine.replace(adapt="on", stride=5, adapt_timing=timing), [context])
+        yield _row(subject, f"{timing} adaptation, share of the time", 1 - chain / adapting, "at most 0.08")
+        projected = _PUBLISHED_GAIN * chain / adapting
+        yield _row(subject, f"{timing} adaptation, projected speed over frozen", projected, "paper: 1.54")
+
+    # The same rounds back to back, with nothing read by the host.
+    worker = Worker(engine.setup, requests[0].sampling, 1, buckets.holding(context))
+    worker.admit(0, requests[0], adapted=False)
+    work = Work(engine.setup.menu.shapes[0], engine.setup.menu.chunk)
+    busy = median_seconds(lambda: [worker.rounds(work, np.zeros(1, bool), 0) for _ in range(6)], repeats=3)
+    yield _row(
+        subject, "device idle, share of the time", 1 - busy / (6 * work.rounds * chain), "at most 0.03"
     )
 
 
-def _median_seconds(step: Callable[[State], State], state: State, repeats: int) -> float:
-    """The first call compiles, and is not counted."""
-    seconds = []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        state = jax.block_until_ready(step(state))
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:])
+def _batches(name: str, engine: Engine, context: int, batches: Sequence[int]) -> Rows:
+    for size in batches:
+        mixed = np.linspace(_TOKENS + 1, context, size, dtype=int).tolist()
+        adapting = {f"scope {scope}": {"adapt": "on", "adapt_scope": scope} for scope in ("run", "request")}
+        for arm, options in {"plain": {"drafter": "none"}, "frozen": {}, **adapting}.items():
+            seconds = _seconds_per_round(engine.replace(batch_size=size, **options), mixed)
+            yield _row(f"{name}, {size} rows of up to {context}", f"{arm}, ms per round", 1e3 * seconds)
+
+
+def _with_experts(subject: str, engine: Engine, context: int, bandwidth: float) -> dict[str, Any]:
+    """It takes the 16 tokens of a round to choose their experts independently."""
+    read = engine.budget.bytes_per_token(context, nodes=16) + engine.budget.footprint(1, context).drafter
+    share = read / _seconds_per_round(engine, [context]) / bandwidth
+    return _row(subject, "round of 16, share of bandwidth", share, "at least 0.60")
+
+
+def _beside_peer(subject: str, engine: Engine, config: dict[str, Any], context: int) -> Rows:
+    from tts_jax.bench import peer
+
+    ours, other = _seconds_per_round(engine.replace(drafter="none"), [context]), peer.Peer.random(config)
+    prompt = engine.prepare([_prompt(context)], _OPTIONS)[0].tokens.tolist()
+    for setting, target in (("plain", "at least 2"), ("static cache", "at least 1")):
+        _, (tokens, seconds) = (other.decode(setting, prompt, 0.6, _TOKENS, seed=0) for _ in range(2))
+        yield _row(subject, f"plain speed over transformers, {setting}", seconds / tokens / ours, target)
+
+
+def _seconds_per_round(engine: Engine, contexts: Sequence[int]) -> float:
+    """Of a second run, in which each row ends at its context."""
+    requests = engine.prepare([_prompt(context) for context in contexts], _OPTIONS)
+    for _ in range(2):
+        running = engine.begin()
+        rounds = max(result.stats.rounds for news in running.progress(requests) for result in news.ended)
+    return running.decode_seconds / rounds
+
+
+def _prompt(context: int) -> Record:
+    return Record("".join(random.Random(context).choices(string.ascii_letters, k=context - _TOKENS)))
+
+
+def _bandwidth() -> float:
+    values = jnp.ones((2**13, 2**15))
+    return values.nbytes / median_seconds(jax.jit(lambda x: x.sum(-1)), values, repeats=9)
+
+
+def _row(subject: str, figure: str, value: float | str, target: str = "") -> dict[str, Any]:
+    return {"model and context": subject, "figure": figure, "value": value, "target": target}

@@ -1,14 +1,15 @@
 """From measured answers to figures, with 95% intervals from resampling the prompts."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from tts_jax.bench.grid import Arm
-from tts_jax.bench.measure import Measurement
+from tts_jax.bench.measure import ALL, Measurement
+from tts_jax.bench.phases import Phases
 
 _RESAMPLES = 10_000
 _GRAM = 8
@@ -32,6 +33,7 @@ class Row(NamedTuple):
         gain: Of acceptance length, over the first arm that drafts beside the same plain one.
         by_quarter: Acceptance length in each quarter of the longest answer's positions.
         repeated: The share of 8-grams that had occurred earlier in their answer.
+        phases: Seconds per round, with the updates spread over the rounds.
     """
 
     arm: str
@@ -44,12 +46,17 @@ class Row(NamedTuple):
     gain: Estimate | None
     by_quarter: list[float | None]
     repeated: float
+    phases: Phases | None
 
     def flat(self) -> dict[str, Any]:
         cells: dict[str, Any] = {}
         for name, cell in self._asdict().items():
             if name == "by_quarter":
                 cells |= {f"acceptance_length_q{place}": each for place, each in enumerate(cell, start=1)}
+            elif name == "phases":
+                cells |= {
+                    f"{phase}_seconds_per_round": cell and getattr(cell, phase) for phase in Phases._fields
+                }
             elif isinstance(cell, Estimate) or name == "gain":
                 cells |= zip((name, f"{name}_low", f"{name}_high"), cell or [None] * 3, strict=True)
             else:
@@ -57,7 +64,18 @@ class Row(NamedTuple):
         return cells
 
 
-def summarise(arms: Sequence[Arm], measurements: Sequence[Measurement]) -> list[Row]:
+def summarise(
+    arms: Sequence[Arm], measurements: Sequence[Measurement], phases: Mapping[str, Phases]
+) -> list[Row]:
+    """Several sets of prompts are followed by all of them together."""
+    if len({each.prompts for each in measurements}) > 1:
+        places = {
+            key: place for place, key in enumerate(sorted({(x.prompts, x.place) for x in measurements}))
+        }
+        pooled = (
+            x.model_copy(update={"prompts": ALL, "place": places[x.prompts, x.place]}) for x in measurements
+        )
+        measurements = [*measurements, *pooled]
     answers = collections.defaultdict(list)
     for each in measurements:
         answers[each.arm, each.prompts].append(each)
@@ -80,6 +98,7 @@ def summarise(arms: Sequence[Arm], measurements: Sequence[Measurement]) -> list[
                     gain=None if own is plain else _estimate(length / _ratios(drafted)[1]),
                     by_quarter=by_position(own, -(-longest // QUARTERS), QUARTERS),
                     repeated=_repeated_share(own),
+                    phases=_per_round(phases[arm.name], own) if arm.name in phases else None,
                 )
             )
     return rows
@@ -91,6 +110,11 @@ def by_position(answers: Sequence[Measurement], width: int, count: int) -> list[
     starts = np.concatenate([np.cumsum(each.round_sizes) for each in answers]) - sizes
     stretches = (sizes[starts // width == place] for place in range(count))
     return [float(each.mean()) if each.size else None for each in stretches]
+
+
+def _per_round(phases: Phases, answers: Sequence[Measurement]) -> Phases:
+    updates, rounds = np.sum([(each.updates, len(each.round_sizes)) for each in answers], axis=0).tolist()
+    return phases._replace(update=phases.update * updates / rounds)
 
 
 def _ratios(answers: Sequence[Measurement]) -> Float[np.ndarray, "2 1+resamples"]:

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from tts_jax.errors import InputError, naming, validated
 from tts_jax.options import EngineOptions, GenerationOptions, Options
+from tts_jax.text import named_sets
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 PLAIN = "plain"
@@ -19,14 +20,16 @@ _NOT_GRIDS = ("stop", "drafter_taps")
 
 
 class BenchOptions(Options, frozen=True):
-    """`first` and `count` choose the same stretch of each file of prompts."""
+    """`first` and `count` choose the same stretch of each set of prompts."""
 
-    prompts: tuple[Path, ...] = Field(default=(OWN_PROMPTS,), min_length=1)
+    prompts: tuple[Path, ...] = ()
+    dataset: tuple[str, ...] = ()
     prompt_field: str | None = None
     first: int = Field(default=0, ge=0)
     count: int = Field(default=6, ge=1)
     output: Path = Path("bench-results")
     resume: bool = False
+    phases: bool = True
     arms: tuple[dict[str, Any], ...] = Field(default=_DEFAULT_ARMS, min_length=1)
 
 
@@ -40,14 +43,18 @@ class Arm(NamedTuple):
     engine: EngineOptions
     generation: GenerationOptions
     baseline: str
+    handicap: str | None = None
 
 
 def expand(given: Mapping[str, Any]) -> tuple[BenchOptions, list[Arm]]:
     """A list in place of a value makes one arm of each. Plain decoding joins every setting of generation."""
     own = {key: given[key] for key in given.keys() & BenchOptions.model_fields.keys()}
-    if isinstance(own.get("prompts"), str | Path):
-        own["prompts"] = [own["prompts"]]
+    own |= {key: [own[key]] for key in ("prompts", "dataset") if isinstance(own.get(key), str | Path)}
     bench, shared = validated(BenchOptions, own), {key: x for key, x in given.items() if key not in own}
+    for name in bench.dataset:
+        named_sets.known(name)
+    if not (bench.prompts or bench.dataset):
+        bench = bench.model_copy(update={"prompts": (OWN_PROMPTS,)})
 
     arms: dict[str, Arm] = {}
     baselines: dict[tuple[EngineOptions, GenerationOptions], str] = {}
@@ -56,15 +63,17 @@ def expand(given: Mapping[str, Any]) -> tuple[BenchOptions, list[Arm]]:
         title = str(table.pop("name", f"arm {place}"))
         for chosen, values in _combinations(_DEFAULTS | shared | table):
             with naming(name := _label(title, chosen)):
+                if (handicap := values.pop("handicap", None)) not in (None, "pruned", "random"):
+                    raise InputError(f"handicap cannot be {handicap!r}; it is pruned or random")
                 engine, generation = _split(values)
                 kept = engine.model_dump(include={"model", "dtype", "quantize", "mesh", "batch_size"})
                 plain = (EngineOptions(**kept, drafter="none", verify=_plain_rule(engine)), generation)
                 if plain not in baselines:
-                    baselines[plain] = label = _label(PLAIN, {"for": name} if baselines else {})
+                    baselines[plain] = label = _plain_name(chosen, name, arms)
                     arms[label] = Arm(label, *plain, label)
                 if name in arms:
                     raise InputError("two arms have this name")
-                arms[name] = Arm(name, engine, generation, baselines[plain])
+                arms[name] = Arm(name, engine, generation, baselines[plain], handicap)
     return bench, list(arms.values())
 
 
@@ -86,6 +95,11 @@ def _split(values: Mapping[str, Any]) -> tuple[EngineOptions, GenerationOptions]
 def _plain_rule(engine: EngineOptions) -> Any:
     """Under `coupled`, plain decoding writes the same text too."""
     return "coupled" if engine.verify == "coupled" else "spectr-gbv"
+
+
+def _plain_name(chosen: Mapping[str, Any], partner: str, taken: Mapping[str, Arm]) -> str:
+    name = _label(PLAIN, {key: x for key, x in chosen.items() if key in GenerationOptions.model_fields})
+    return _label(PLAIN, {"for": partner}) if name in taken else name
 
 
 def _label(title: str, chosen: Mapping[str, Any]) -> str:

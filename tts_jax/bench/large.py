@@ -1,7 +1,6 @@
 """What large models need: sharding, experts, loading and quantisation."""
 
 import collections
-import json
 import math
 import re
 import resource
@@ -15,11 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from tts_jax import hardware
 from tts_jax.api import Engine
-from tts_jax.bench import costs, shapes
+from tts_jax.bench import shapes, stand_ins
+from tts_jax.bench.timing import Rows, median_seconds
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.drafters.base import Weights
 from tts_jax.models import sharding
@@ -32,10 +31,10 @@ from tts_jax.progress import silent
 from tts_jax.runtime import meshes
 from tts_jax.runtime.footprint import Budget
 from tts_jax.runtime.pair import Pair
+from tts_jax.sampling import Sampling
 from tts_jax.text.prompts import Record
 
-Rows = Iterator[dict[str, Any]]
-
+_SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95).shortlisted()
 _COLLECTIVE = re.compile(
     r"= (\(.*?\)|\S+) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\("
 )
@@ -45,7 +44,7 @@ def sharded_step(config: dict[str, Any], shape: MeshShape, context: int) -> Rows
     """Compiles a period of drafting, verifying and updating with DFlash, from abstract weights."""
     with tempfile.TemporaryDirectory() as target, tempfile.TemporaryDirectory() as drafter:
         for folder, contents in ((target, config), (drafter, shapes.dflash_for(config))):
-            Path(folder, "config.json").write_text(json.dumps(contents))
+            stand_ins.describe(Path(folder), contents)
         options = EngineOptions(model=target, drafter=drafter, adapt="on", drafts=1, draft_length=15)
         pair = Pair(options, {}, on_cpu=hardware.on_cpu(), fetches=False)
     assert pair.drafter is not None
@@ -61,7 +60,7 @@ def sharded_step(config: dict[str, Any], shape: MeshShape, context: int) -> Rows
     weights = Weights(*(placed(each.abstract_tensors(pair.dtype), each.config) for each in (model, small)))
     keys = jax.random.split(jax.random.key(0), 1)
     state = placed(
-        jax.eval_shape(lambda w: decoder.empty(w, keys, costs.QWEN3_SAMPLING, context), weights), small.config
+        jax.eval_shape(lambda w: decoder.empty(w, keys, _SAMPLING, context), weights), small.config
     )
     places = jax.tree.map(lambda x: x.sharding, state)
     step = jax.jit(
@@ -97,21 +96,12 @@ def expert_times(counts: Sequence[int], tokens: Sequence[int], repeats: int) -> 
         assert isinstance(layer, SparseMLP)
         row: dict[str, Any] = {"experts": count}
         for size in tokens:
-            inputs = jax.random.normal(
-                jax.random.key(1), (repeats + 1, 1, 1, model.config.hidden_size)
-            ).repeat(size, 2)
-            seconds = [_timed(layer, each) for each in inputs]
-            row[f"ms for {size} tokens"] = 1e3 * statistics.median(seconds[1:])
+            inputs = jax.random.normal(jax.random.key(1), (1, 1, model.config.hidden_size)).repeat(size, 1)
+            row[f"ms for {size} tokens"] = 1e3 * median_seconds(_apply, layer, inputs, repeats=repeats)
         yield row
 
 
 _apply = jax.jit(lambda module, inputs: module(inputs))
-
-
-def _timed(module: nnx.Module, inputs: jax.Array) -> float:
-    started = time.perf_counter()
-    _apply(module, inputs).block_until_ready()
-    return time.perf_counter() - started
 
 
 def loading(name: str) -> Rows:

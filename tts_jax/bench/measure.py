@@ -9,16 +9,22 @@ from typing import Any
 import pydantic
 
 from tts_jax.api import Engine
+from tts_jax.bench import phases, stand_ins
 from tts_jax.bench.grid import Arm, BenchOptions
+from tts_jax.bench.phases import Phases
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.errors import InputError, naming
 from tts_jax.progress import Progress
 from tts_jax.runtime.answer import Result
 from tts_jax.runtime.request import Request
 from tts_jax.storage import replacing
-from tts_jax.text.prompts import read_prompts
+from tts_jax.text.named_sets import read_set
+from tts_jax.text.prompts import Record, read_prompts
 
 FORMAT_VERSION = 1
+
+ALL = "all"
+"""The name of all sets of prompts together."""
 
 
 class Measurement(pydantic.BaseModel):
@@ -37,32 +43,32 @@ class _Stored(pydantic.BaseModel):
     format_version: int
     digest: str
     measurements: list[Measurement] = []
+    phases: dict[str, Phases] = {}
 
 
 class Benchmark:
     """It checks every arm and prompt before it loads weights. Each group of prompts is a run of its own."""
 
     def __init__(self, options: BenchOptions, arms: Sequence[Arm], progress: Progress) -> None:
-        self._options, self._path = options, options.output / "measurements.json"
-        sets = {str(path.stem): read_prompts(path, options.prompt_field) for path in options.prompts}
-        if len(sets) < len(options.prompts):
-            raise InputError("two files of prompts have the same name")
-        sets = {name: records[options.first :][: options.count] for name, records in sets.items()}
-        if not all(sets.values()):
-            raise InputError(f"a file of prompts has no more than the {options.first} that are skipped")
-
+        self._options, self._progress, self._path = options, progress, options.output / "measurements.json"
+        sets = _read_sets(options)
         self.arms = arms
         opened: dict[str, Checkpoint] = {}
         self.engines: dict[str, Engine] = {}
         self._requests: dict[tuple[str, str], list[Request]] = {}
         for arm in arms:
             with naming(arm.name):
-                self.engines[arm.name] = engine = Engine(arm.engine, progress, opened)
+                self.engines[arm.name] = engine = _engine(arm, progress, opened)
                 opened |= engine.pair.opened
                 for name, records in sets.items():
                     self._requests[arm.name, name] = engine.prepare(records, arm.generation)
-        subject = [(arms, name, [record.conversation([]) for record in each]) for name, each in sets.items()]
-        self._stored = self._open(hashlib.sha256(repr(subject).encode()).hexdigest()[:16])
+        texts = {name: [(x.prompt, x.later_turns, x.options) for x in each] for name, each in sets.items()}
+        subject = pydantic.TypeAdapter(Any).dump_json((arms, texts), exclude_defaults=True)
+        self._stored = self._open(hashlib.sha256(subject).hexdigest()[:16])
+
+    @property
+    def phases(self) -> dict[str, Phases]:
+        return self._stored.phases
 
     @property
     def measurements(self) -> list[Measurement]:
@@ -93,9 +99,23 @@ class Benchmark:
                     "round_sizes": result.stats.round_sizes,
                 }
                 self.measurements.append(Measurement(arm=arm, prompts=prompts, place=result.place, **own))
-            with replacing(self._path) as file:
-                file.write(self._stored.model_dump_json().encode())
+            self._save()
             yield arm
+        for each in self.arms if self._options.phases else ():
+            if each.name != each.baseline and each.name not in self.phases:
+                self._time_phases(each.name)
+
+    def _time_phases(self, arm: str) -> None:
+        engine = self.engines[arm]
+        requests = next(each for (name, _), each in self._requests.items() if name == arm)
+        adapted = any(each.updates for each in self.measurements if each.arm == arm)
+        with self._progress(f"Timing the phases of {arm}"):
+            self.phases[arm] = phases.measure(engine, requests[: engine.batch_size], adapted)
+        self._save()
+
+    def _save(self) -> None:
+        with replacing(self._path) as file:
+            file.write(self._stored.model_dump_json().encode())
 
     def _open(self, digest: str) -> _Stored:
         output = self._options.output
@@ -112,3 +132,24 @@ class Benchmark:
         if (stored.format_version, stored.digest) != (FORMAT_VERSION, digest):
             raise InputError(f"{output} was begun with other arms or prompts; resume it with the same")
         return stored
+
+
+def _read_sets(options: BenchOptions) -> dict[str, list[Record]]:
+    sets = {path.stem: read_prompts(path, options.prompt_field) for path in options.prompts}
+    sets |= {name: read_set(name, options.first + options.count) for name in options.dataset}
+    if len(sets) < len(options.prompts) + len(options.dataset) or (ALL in sets and len(sets) > 1):
+        raise InputError(f"each set of prompts needs a name of its own, other than {ALL!r}")
+    if short := [name for name, records in sets.items() if len(records) <= options.first]:
+        raise InputError(f"{short[0]} has no more than the {options.first} prompts that are skipped")
+    return {name: records[options.first :][: options.count] for name, records in sets.items()}
+
+
+def _engine(arm: Arm, progress: Progress, opened: Mapping[str, Checkpoint]) -> Engine:
+    engine = Engine(arm.engine, progress, opened)
+    if not arm.handicap:
+        return engine
+    if engine.pair.drafter is None or engine.drafter_name == "mtp":
+        raise InputError("a handicap needs a drafter with a checkpoint of its own")
+    name = f"{engine.drafter_name}, {arm.handicap}"
+    stand_in = {name: stand_ins.HANDICAPS[arm.handicap](engine.drafter_name)}
+    return Engine(arm.engine.model_copy(update={"drafter": name}), progress, stand_in | engine.pair.opened)

@@ -1,21 +1,22 @@
 """transformers, timed on the same terms as tts-jax: tokens decoded, with prefill left out."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 import transformers
 
-DTYPES = ("bfloat16", "float32")
+_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
+    "static cache": {"cache_implementation": "static"},
     "prompt lookup": {"prompt_lookup_num_tokens": 10},
     "assisted": {"num_assistant_tokens": 20, "assistant_confidence_threshold": 0.4},
     "assisted, 5 drafts": {"num_assistant_tokens": 5, "assistant_confidence_threshold": 0.0},
 }
-"""Ways to call `generate`. "assisted" has the library's defaults."""
+"""Ways to call `generate`. "assisted" has the library's defaults. On a GPU, a static cache is compiled."""
 
 
 class _Stopwatch(transformers.generation.BaseStreamer):
@@ -32,10 +33,18 @@ class _Stopwatch(transformers.generation.BaseStreamer):
 
 
 class Peer:
-    def __init__(self, model: str, drafter: str, dtype: str) -> None:
-        self.dtype = dtype
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._target, self._assistant = self._load(model), self._load(drafter)
+    def __init__(self, target: Any, assistant: Any = None) -> None:
+        self._target, self._assistant = target, assistant
+
+    @classmethod
+    def load(cls, model: str, drafter: str | None, dtype: str) -> Self:
+        return cls(_load(model, dtype), drafter and _load(drafter, dtype))
+
+    @classmethod
+    def random(cls, config: Mapping[str, Any]) -> Self:
+        described = transformers.AutoConfig.for_model(**config, eos_token_id=None)
+        with _DEVICE:
+            return cls(transformers.AutoModelForCausalLM.from_config(described, dtype=torch.bfloat16).eval())
 
     def decode(
         self, setting: str, prompt: Sequence[int], temperature: float, max_tokens: int, seed: int
@@ -46,7 +55,7 @@ class Peer:
             self._assistant.generation_config.update(**options)
             options["assistant_model"] = self._assistant
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
-        tokens, stopwatch = torch.tensor([prompt], device=self._device), _Stopwatch()
+        tokens, stopwatch = torch.tensor([prompt], device=_DEVICE), _Stopwatch()
         torch.manual_seed(seed)
         self._target.generate(
             tokens,
@@ -60,15 +69,10 @@ class Peer:
         times, counts = zip(*stopwatch.arrivals[1:], strict=True)
         return sum(counts[1:]), times[-1] - times[0]
 
-    def _load(self, name: str) -> Any:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype)
-        return model.to(self._device)
-
 
 def in_batches(name: str, prompts: Sequence[str], max_tokens: int, size: int) -> tuple[int, float]:
     """Greedy `generate` in bfloat16, prefill included. Prompts are sorted by length, to save padding."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
-    model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model = _load(name, "bfloat16")
     words: Any = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     chats = [[{"role": "user", "content": prompt}] for prompt in sorted(prompts, key=len)]
     tokens, started = 0, time.perf_counter()
@@ -82,3 +86,8 @@ def in_batches(name: str, prompts: Sequence[str], max_tokens: int, size: int) ->
         ends = answers == words.eos_token_id
         tokens += int((ends.cumsum(1) - ends.long() == 0).sum())
     return tokens, time.perf_counter() - started
+
+
+def _load(name: str, dtype: str) -> Any:
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return model.to(_DEVICE)

@@ -2,9 +2,7 @@
 
 import functools
 import statistics
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +13,7 @@ from tts_jax import verify
 from tts_jax.api import Engine
 from tts_jax.bench import recorded
 from tts_jax.bench.published import published
+from tts_jax.bench.timing import Rows, timed
 from tts_jax.drafters.base import Shape
 from tts_jax.options import GenerationOptions
 from tts_jax.sampling import Distribution, largest
@@ -33,7 +32,7 @@ _RESAMPLES = 10_000
 
 def compare(
     engine: Engine, records: Sequence[Record], options: GenerationOptions, drafts: int, length: int
-) -> Iterator[dict[str, Any]]:
+) -> Rows:
     """Each rule's expected tokens per round on the same trees, with 95% intervals paired over prompts."""
     shape = Shape(drafts, length, drafts * length)
     scores = list(recorded.record(engine, records, options, shape, _expected_tokens, len(_NAMES)))
@@ -68,9 +67,7 @@ def _expected_tokens(whole: recorded.Round, memory: Modifications) -> Float[Arra
     return 1 + jax.lax.map(accepted, order).mean(0)
 
 
-def time_rules(
-    vocabulary: int, drafts: int, length: int, top_k: int, repeats: int
-) -> Iterator[dict[str, Any]]:
+def time_rules(vocabulary: int, drafts: int, length: int, top_k: int, repeats: int) -> Rows:
     """Mean times over random rounds, from the two distributions to a verdict."""
     for kept in (None, top_k):
         make = jax.jit(functools.partial(_random_round, shape=(drafts, length + 1, vocabulary), top_k=kept))
@@ -79,9 +76,7 @@ def time_rules(
         for key in jax.random.split(jax.random.key(0), 1 + repeats):
             arguments = jax.block_until_ready((key, *make(key)))
             for name, judge in judges.items():
-                start = time.perf_counter()
-                jax.block_until_ready(judge(*arguments))
-                seconds[name].append(time.perf_counter() - start)
+                seconds[name].append(timed(judge, *arguments)[1])
         for name, (_, *compiled) in seconds.items():
             yield {"top-k": kept or "off", "rule": name, "ms": 1e3 * statistics.mean(compiled)}
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def _qwen3(hidden: int, inner: int, layers: int, heads: int, *, tied: bool) -> dict[str, Any]:
+def _qwen3(hidden: int, inner: int, layers: int, heads: int) -> dict[str, Any]:
     return {
         "model_type": "qwen3",
         "vocab_size": 151_936,
@@ -12,17 +12,17 @@ def _qwen3(hidden: int, inner: int, layers: int, heads: int, *, tied: bool) -> d
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40_960,
         "rope_theta": 1e6,
-        "tie_word_embeddings": tied,
+        "tie_word_embeddings": False,
     }
 
 
-QWEN3_8B = _qwen3(4096, 12_288, 36, 32, tied=False)
-QWEN3_600M = _qwen3(1024, 3072, 28, 16, tied=True)
+QWEN3_8B = _qwen3(4096, 12_288, 36, 32)
 
-QWEN3_30B: dict[str, Any] = _qwen3(2048, 6144, 48, 32, tied=False) | {
+QWEN3_30B: dict[str, Any] = _qwen3(2048, 6144, 48, 32) | {
     "model_type": "qwen3_moe",
-    "head_dim": 128,
     "num_key_value_heads": 4,
     "num_experts": 128,
     "num_experts_per_tok": 8,
@@ -51,11 +51,22 @@ QWEN35_122B: dict[str, Any] = {
     "mtp_num_hidden_layers": 1,
 }
 
+QWEN35_35B = QWEN35_122B | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "linear_num_value_heads": 32,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
+FOR_COSTS = {"Qwen3-8B": QWEN3_8B, "Qwen3-30B-A3B": QWEN3_30B, "Qwen3.5-35B-A3B": QWEN35_35B}
+
 
 def dflash_for(target: dict[str, Any]) -> dict[str, Any]:
     """Five layers and a block of 16, shaped as the published drafter of Qwen3-8B is."""
     size = target["hidden_size"]
-    return _qwen3(size, 3 * size, 5, 32, tied=False) | {
+    return _qwen3(size, 3 * size, 5, 32) | {
         "architectures": ["DFlashDraftModel"],
         "vocab_size": target["vocab_size"],
         "num_target_layers": target["num_hidden_layers"],

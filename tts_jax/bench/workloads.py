@@ -4,26 +4,25 @@ import functools
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import tokenizers
 
 from tts_jax.api import Engine
+from tts_jax.bench import stand_ins
+from tts_jax.bench.timing import COMMAND, Rows
 from tts_jax.checkpoints.export import write_checkpoint
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.options import GenerationOptions
 from tts_jax.text.prompts import Record
 
-Rows = Iterator[dict[str, Any]]
-
 _TINY = {
     "model_type": "llama",
+    "dtype": "float32",
     "vocab_size": 256,
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -96,17 +95,14 @@ def chat_turns(engine: Engine, records: Sequence[Record], max_tokens: int) -> Ro
 
 def _write_tiny(folder: Path) -> None:
     tensors = LanguageModel.from_config(_TINY).random_tensors(jax.random.key(0))
-    write_checkpoint(folder, _TINY | {"dtype": "float32"}, jax.device_get(dict(tensors)))
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    words.save(str(folder / "tokenizer.json"))
+    write_checkpoint(folder, _TINY, jax.device_get(dict(tensors)))
+    stand_ins.describe(folder, _TINY)
 
 
 def _command(*arguments: object) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
         command = [
-            Path(sys.executable).with_name("tts-jax"),
+            COMMAND,
             "generate",
             *arguments,
             "--output",

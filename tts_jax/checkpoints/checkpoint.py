@@ -107,10 +107,13 @@ class Checkpoint:
         """The weights on `mesh`, or on the default device. Each form is read once, and then shared."""
         form = (jnp.dtype(dtype), mesh, int8)
         if form not in self._tensors:
-            files = self.files
-            with progress(f"Loading {self.role}") as advance:
-                self._tensors[form] = files.read(dtype, advance, mesh, int8)
+            self._tensors[form] = self._read(dtype, progress, mesh, int8)
         return self._tensors[form]
+
+    def _read(self, dtype: DTypeLike, progress: Progress, mesh: Mesh | None, int8: bool) -> Tensors:
+        files = self.files
+        with progress(f"Loading {self.role}") as advance:
+            return files.read(dtype, advance, mesh, int8)
 
 
 def load_model(

@@ -10,9 +10,11 @@ from tts_jax.bench import grid
 from tts_jax.cli.run_file import over_run_file
 from tts_jax.cli.terminal import Terminal, inert
 
+_COLUMNS = ("Arm", "Prompts", "Tokens/s", "Over plain", "Acceptance length", "Repeated 8-grams")
+
 
 def run(flags: Mapping[str, Any]) -> None:
-    options, arms = grid.expand(over_run_file(flags, grid.KEYS))
+    options, arms = grid.expand(over_run_file(flags, grid.KEYS, alternatives=("prompts", "dataset")))
 
     from tts_jax.bench import figures, report
     from tts_jax.bench.measure import Benchmark
@@ -22,12 +24,12 @@ def run(flags: Mapping[str, Any]) -> None:
     with terminal.counter(len(benchmark.remaining()), "runs", prints=False) as count:
         for arm in benchmark.run():
             count(inert(arm))
-    rows = figures.summarise(arms, benchmark.measurements)
+    rows = figures.summarise(arms, benchmark.measurements, benchmark.phases)
     report.write(benchmark, rows, options.output)
 
-    table = rich.table.Table(*report.cells(rows[0]), box=None)
-    for row in rows:
-        table.add_row(*map(inert, report.cells(row).values()))
+    table = rich.table.Table(*_COLUMNS, box=None)
+    for cells in map(report.cells, rows):
+        table.add_row(*(inert(cells[name]) for name in _COLUMNS))
     console = rich.console.Console(markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 250
     console.print(table)

@@ -18,7 +18,7 @@ _SECONDS_OF_SILENCE = 30
 @contextlib.contextmanager
 def joined(command: CommandOptions) -> Iterator[bool]:
     """Yields whether this process leads. One that is alone does not import JAX here."""
-    if not (command.distributed or command.coordinator):
+    if not command.has_several_hosts:
         yield True
         return
 

@@ -8,6 +8,10 @@ import typer
 from tts_jax.options import DEFAULT_MODEL
 
 
+def given(context: typer.Context) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if value not in (None, (), [])}
+
+
 def _in_panel(panel: str) -> Any:
     def flag(description: str, *names: str, default: str | bool = False) -> Any:
         return typer.Option(*names, help=description, show_default=default, rich_help_panel=panel)

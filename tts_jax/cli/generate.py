@@ -13,6 +13,7 @@ from tts_jax.cli.run_file import CommandOptions, RunOptions, require_new, resolv
 from tts_jax.cli.terminal import Terminal
 from tts_jax.errors import InputError
 from tts_jax.text import limits
+from tts_jax.text.named_sets import read_set
 from tts_jax.text.prompts import Record, read_prompts
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def _answer(
 
 
 def _from_leader(command: CommandOptions, produce: Callable[[], _Value]) -> _Value:
-    if not (command.distributed or command.coordinator):
+    if not command.has_several_hosts:
         return produce()
     from tts_jax import hosts
 
@@ -122,8 +123,10 @@ def _from_leader(command: CommandOptions, produce: Callable[[], _Value]) -> _Val
 
 
 def _read_records(command: CommandOptions) -> list[Record]:
-    if (command.prompt is None) == (command.prompts is None):
-        raise InputError("give one of a prompt, - for standard input, or --prompts FILE")
+    if sum(each is not None for each in (command.prompt, command.prompts, command.dataset)) != 1:
+        raise InputError("give one of a prompt, - for standard input, --prompts FILE or --dataset NAME")
+    if command.dataset is not None:
+        return read_set(command.dataset)
     if command.prompts:
         return read_prompts(command.prompts, command.prompt_field)
     if command.prompt != "-":

@@ -2,17 +2,18 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tts_jax import __version__
-from tts_jax.cli import flags
+from tts_jax.cli import bench_commands, flags
 from tts_jax.cli.run_file import resolve_distill
 from tts_jax.cli.terminal import Terminal, note, quieten_libraries, reporting_errors
 from tts_jax.options import DEFAULT_MODEL
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(bench_commands.app, name="bench")
 
 
 def _print_version(asked: bool) -> None:
@@ -31,10 +32,6 @@ def main(
     quieten_libraries()
 
 
-def _given(context: typer.Context) -> dict[str, Any]:
-    return {name: value for name, value in context.params.items() if value not in (None, (), [])}
-
-
 @app.command()
 def generate(
     context: typer.Context,
@@ -42,6 +39,7 @@ def generate(
     prompts: Annotated[
         Path | None, flags.io("JSON, JSON Lines, CSV, TSV, Parquet or text; - is standard input.")
     ] = None,
+    dataset: Annotated[str | None, flags.io("A named set, such as gsm8k.")] = None,
     prompt_field: flags.PromptField = None,
     config: flags.Config = None,
     raw: Annotated[bool | None, flags.io("Skip the chat template.", "--raw/--no-raw")] = None,
@@ -87,7 +85,7 @@ def generate(
     from tts_jax.cli import generate as command
 
     with reporting_errors():
-        command.run(_given(context))
+        command.run(flags.given(context))
 
 
 @app.command()
@@ -132,7 +130,7 @@ def chat(
     from tts_jax.cli import chat as command
 
     with reporting_errors():
-        command.run(_given(context))
+        command.run(flags.given(context))
 
 
 @app.command()
@@ -161,7 +159,7 @@ def plan(
     from tts_jax.cli import plan as command
 
     with reporting_errors():
-        command.run(_given(ctx))
+        command.run(flags.given(ctx))
 
 
 @app.command()
@@ -195,36 +193,11 @@ def distill(
     """Train a new drafter for a target."""
     started, terminal = time.monotonic(), Terminal()
     with reporting_errors():
-        options = resolve_distill(_given(context))
+        options = resolve_distill(flags.given(context))
         from tts_jax.distill.run import Distillation
 
         Distillation(options, terminal.progress, lambda report: note(str(report)), started).run()
     note(f"Wrote {options.output}")
-
-
-@app.command()
-def bench(
-    context: typer.Context,
-    config: flags.Config = None,
-    prompts: Annotated[list[Path] | None, flags.io("A file of prompts. Repeats.", default="our own")] = None,
-    prompt_field: flags.PromptField = None,
-    count: Annotated[int | None, flags.io("How many of each file to use.", default="6")] = None,
-    output: Annotated[Path | None, flags.io("A new folder.", default="bench-results")] = None,
-    resume: Annotated[bool | None, flags.io("Go on with --output, if it exists.")] = None,
-    model: flags.Model = None,
-    drafter: flags.Drafter = None,
-    dtype: flags.Dtype = None,
-    quantize: flags.Quantize = None,
-    mesh: flags.Mesh = None,
-    batch_size: Annotated[int | None, flags.models("Prompts decoded at once.", default="1")] = None,
-    temperature: flags.Temperature = None,
-    max_tokens: Annotated[int | None, flags.sampling("The longest answer.", default="128")] = None,
-) -> None:
-    """Time a grid of settings beside plain decoding, and write a report."""
-    from tts_jax.cli import bench as command
-
-    with reporting_errors():
-        command.run(_given(context))
 
 
 @app.command()

@@ -19,6 +19,7 @@ class CommandOptions(Options, frozen=True):
 
     prompt: str | None = None
     prompts: Path | None = None
+    dataset: str | None = None
     prompt_field: str | None = None
     samples: int = Field(1, ge=1, le=100_000)
     prints_json: bool = Field(False, alias="json")
@@ -40,6 +41,10 @@ class CommandOptions(Options, frozen=True):
             raise ValueError(f"--process-id counts from 0, so it must be below {self.processes}")
         return self
 
+    @property
+    def has_several_hosts(self) -> bool:
+        return self.distributed or self.coordinator is not None
+
 
 class RunOptions(NamedTuple):
     engine: EngineOptions
@@ -55,7 +60,7 @@ KEYS = _keys(EngineOptions) | _keys(GenerationOptions) | _keys(CommandOptions)
 
 
 def resolve(flags: Mapping[str, Any]) -> RunOptions:
-    stored = over_run_file(flags, KEYS, alternatives=("prompt", "prompts"))
+    stored = over_run_file(flags, KEYS, alternatives=("prompt", "prompts", "dataset"))
 
     def share_of(group: type[Options]) -> Any:
         return validated(group, {key: stored[key] for key in stored.keys() & _keys(group)})

@@ -83,7 +83,7 @@ def starting_tensors(
         # The first and last layers matter most.
         count = student.config.num_hidden_layers
         kept = layers[: (count + 1) // 2] + layers[len(layers) - count // 2 :]
-        return {name: base[_renumbered(name, kept)] for name in student.shapes}
+        return {name: base[layout.renumbered(name, kept)] for name in student.shapes}
 
     tensors = dict(student.random_tensors(jax.random.key(seed), dtype))
     for name, tensor in tensors.items():
@@ -115,8 +115,3 @@ def as_published(student: Network[Any], tensors: Tensors) -> dict[str, np.ndarra
 
 def _attention_layers(config: ModelConfig) -> list[int]:
     return [layer for layer in range(config.num_hidden_layers) if layer not in config.recurrent_layers]
-
-
-def _renumbered(name: str, kept: Sequence[int]) -> str:
-    parts = name.split(".")
-    return ".".join(["model", "layers", str(kept[int(parts[2])]), *parts[3:]]) if "layers" in parts else name

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from tts_jax.drafters.base import Proposal
-from tts_jax.engine.state import RoundInfo, State, Status
+from tts_jax.engine.state import Judgement, RoundInfo, State, Status
 from tts_jax.sampling import Distribution, probabilities
 from tts_jax.tree import NO_TOKEN, Tree
 from tts_jax.verify import AnyRule, Coupled, Rule, RuleWithMemory, Verdict, match
@@ -17,8 +17,7 @@ from tts_jax.verify.shortlist import on_shortlists
 
 def accept(
     rule: AnyRule, keys: Key[Array, " B"], state: State, proposal: Proposal, logits: Float[Array, "B N V"]
-) -> tuple[Int[Array, "B L+1"], RoundInfo, Any]:
-    """Returns the accepted path from the root, the token after each of its nodes, and the rule's memory."""
+) -> Judgement:
     tree = proposal.tree
     drafted = jnp.where(tree.ancestry(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
     wanted = probabilities(logits, state.sampling, state.transcript, drafted)
@@ -37,7 +36,7 @@ def accept(
 
     counts, status = _cut(state, tokens, jnp.where(failed, 0, counts))
     status = jnp.where(state.live, jnp.where(failed, Status.FAILED, status), state.status)
-    return path, RoundInfo(tokens, logprobs, counts, status), memory
+    return Judgement(path, RoundInfo(tokens, logprobs, counts, status), memory)
 
 
 def _judge(

@@ -13,7 +13,7 @@ from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo, fresh_
 from tts_jax.drafters.base import Drafter, Observation, Order, Proposal, Shape, TrainableDrafter, Weights
 from tts_jax.engine.acceptance import accept
 from tts_jax.engine.draw import draw
-from tts_jax.engine.state import RoundInfo, Rounds, State, Status, StepInfo
+from tts_jax.engine.state import Judgement, RoundInfo, Rounds, Scores, State, Status, StepInfo
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Recurrence
 from tts_jax.models.language_model import LanguageModel
@@ -126,11 +126,26 @@ class Decoder:
         self, weights: Weights, state: State, proposal: Proposal
     ) -> tuple[State, RoundInfo, Examples | None]:
         """Scores the tree in one pass of the target, and commits the path that the rule accepts."""
+        scores = self.score(weights, state, proposal)
+        judgement = self.judge(state, proposal, scores)
+        state, examples = self.commit(weights, state, proposal, scores, judgement)
+        return state, judgement.info, examples
+
+    @_jitted
+    def score(self, weights: Weights, state: State, proposal: Proposal) -> Scores:
         target = self.target.bind(weights.target)
         reading = target.read(Block.from_tree(proposal.tree, state.cache), state.cache, self.drafter.taps)
-        logits = target.logits(reading.hidden)
-        path, info, memory = accept(self.rule, _round_keys(state)[:, 1], state, proposal, logits)
+        return Scores(reading, target.logits(reading.hidden))
 
+    @_jitted
+    def judge(self, state: State, proposal: Proposal, scores: Scores) -> Judgement:
+        return accept(self.rule, _round_keys(state)[:, 1], state, proposal, scores.logits)
+
+    @_jitted
+    def commit(
+        self, weights: Weights, state: State, proposal: Proposal, scores: Scores, judgement: Judgement
+    ) -> tuple[State, Examples | None]:
+        (reading, logits), (path, info, memory) = scores, judgement
         examples = None
         if self.learner and self.adapts:
             examples = self.learner.examples(proposal, logits, path, state.live, self._student.depth_decay)
@@ -146,7 +161,7 @@ class Decoder:
         )
         # A memory runs ahead of a row that was cut short. To end there and start afresh is exact.
         state = self._forget(state, ~state.live)
-        return self._observe(weights, state, seen), info, examples
+        return self._observe(weights, state, seen), examples
 
     @_jitted
     def update(self, weights: Weights, state: State, examples: Examples) -> tuple[State, UpdateInfo]:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo
 from tts_jax.models.cache import Cache
+from tts_jax.models.transformer import Reading
 from tts_jax.sampling import Sampling
 from tts_jax.transcript import Transcript
 
@@ -61,6 +62,21 @@ class RoundInfo(NamedTuple):
     logprobs: Float[Array, "*S B L+1"]
     counts: Int[Array, "*S B"]
     status: Int[Array, "*S B"]
+
+
+class Scores(NamedTuple):
+    """The target's pass over a tree."""
+
+    reading: Reading
+    logits: Float[Array, "B N V"]
+
+
+class Judgement(NamedTuple):
+    """The accepted path from the root, the token after each of its nodes, and the rule's memory."""
+
+    path: Int[Array, "B L+1"]
+    info: RoundInfo
+    memory: Any
 
 
 class Rounds(NamedTuple):

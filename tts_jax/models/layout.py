@@ -8,7 +8,7 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -75,3 +75,9 @@ def _joined(config: ModelConfig) -> dict[str, tuple[int, dict[str, int]]]:
         joined["in_proj_qkv.weight"] = (0, {f"in_proj_{part}.weight": n for part, n in widths.items()})
         joined["conv1d.weight"] = (0, {f"conv1d_{part}": n for part, n in widths.items()})
     return joined
+
+
+def renumbered(name: str, kept: Sequence[int]) -> str:
+    """In a model with only the `kept` layers of another, what a tensor was called there."""
+    parts = name.split(".")
+    return ".".join(["model", "layers", str(kept[int(parts[2])]), *parts[3:]]) if "layers" in parts else name

@@ -95,8 +95,8 @@ class Budget:
                 return [*found, f"{devices} such devices with --mesh {shape}"]
         return found or ["a smaller model"]
 
-    def bytes_per_token(self, tokens: int) -> int:
-        """What the busiest device reads for one plain token, with its share of the chosen experts."""
+    def bytes_per_token(self, tokens: int, nodes: int = 1) -> int:
+        """What the busiest device reads for `nodes` tokens, with its share of the experts that they choose."""
         model = self._pair.target.model
         tensors, experts = dict(self._target_tensors), model.config.experts
         if not model.config.tie_word_embeddings:
@@ -104,7 +104,7 @@ class Budget:
         routed = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
         chosen = -(-experts.num_experts_per_tok // self.shape.expert) if experts else 0
         share = chosen * self.shape.expert / experts.num_experts if experts else 0
-        weights = self._bytes(model, tensors) + round(share * self._bytes(model, routed))
+        weights = self._bytes(model, tensors) + round((1 - (1 - share) ** nodes) * self._bytes(model, routed))
         return weights + self._cache(model, 1, tokens)
 
     def _footprint(self, rows: int, tokens: int) -> Footprint:

@@ -71,28 +71,28 @@ class Worker:
         self._unread = 0
         self.adapter = adapter
         arguments = (self._weights, sampling, np.bool_(running))
-        self._state: State = self._programs.run(
+        self.state: State = self._programs.run(
             "the cache", entry_points.empty, *arguments, decoder=self._frozen, size=size, capacity=capacity
         )
 
     @property
     def capacity(self) -> int:
-        return self._state.transcript.capacity
+        return self.state.transcript.capacity
 
     def wait(self) -> None:
-        jax.block_until_ready((self._state, self.adapter))
+        jax.block_until_ready((self.state, self.adapter))
 
     def resize(self, capacity: int) -> None:
         if capacity != self.capacity:
             static = {"decoder": self._frozen, "capacity": capacity}
-            self._state = self._programs.run("the cache", entry_points.resize, self._state, **static)
+            self.state = self._programs.run("the cache", entry_points.resize, self.state, **static)
             self._ready.clear()
 
     def admit(self, row: int, request: Request, adapted: bool) -> None:
         """Reads a prompt into a row, apart from the others, past the start that it shares with the last."""
         run, index = functools.partial(self._programs.run, "admission"), np.int32(row)
         self._forget(index, adapter_too=not request.turn)
-        alone = run(entry_points.take_row, self._state, index) if self._size > 1 else self._state
+        alone = run(entry_points.take_row, self.state, index) if self._size > 1 else self.state
         kept, snapshot = self._reusable(row, alone, request.tokens)
         settings = (np.array([kept], np.int32), snapshot, request.key_data, request.sampling)
         alone = run(entry_points.restart, alone, *settings, decoder=self._frozen)
@@ -101,7 +101,7 @@ class Worker:
             kept, copied = request.lasting, run(entry_points.take_row, alone.cache.recurrences, index)
             self._snapshots[row] = _Snapshot(kept, copied)
         alone = self._extend(alone, index, request.tokens[kept:], adapted)
-        self._state = run(entry_points.put_row, self._state, index, alone) if self._size > 1 else alone
+        self.state = run(entry_points.put_row, self.state, index, alone) if self._size > 1 else alone
 
     def rounds(self, work: Work, ended: Bool[np.ndarray, " B"], min_gain: float) -> Rounds:
         resting = None
@@ -109,16 +109,16 @@ class Worker:
             self._catch_up(work.adapted)
         elif not self._decoder.drafter.taps:
             # Its state stays out of the program, which is then the one of plain decoding.
-            resting, self._state = self._state.drafter, self._state._replace(drafter=None)
+            resting, self.state = self.state.drafter, self.state._replace(drafter=None)
             self._unread += work.rounds * (resting is not None)
 
-        arguments = (self._weights, self._state, self._served(work.adapted), ended, np.float32(min_gain))
+        arguments = (self._weights, self.state, self._served(work.adapted), ended, np.float32(min_gain))
         if work not in self._ready:
             purpose = f"{_describe(work)} for up to {self.capacity} tokens"
             decoder = self._decoder_for(work)
             self._ready[work] = self._programs.get(purpose, entry_points.rounds, *arguments, decoder=decoder)
         state, rounds = self._ready[work](*arguments)
-        self._state = state if resting is None else state._replace(drafter=resting)
+        self.state = state if resting is None else state._replace(drafter=resting)
         if rounds.examples is not None:
             self._examples.append((rounds.examples, ~ended))
         return rounds._replace(examples=None)
@@ -171,8 +171,8 @@ class Worker:
     def _catch_up(self, adapted: bool) -> None:
         width = max(self._width // self._size, min(self._width, 16))
         for _ in range(0, self._unread, width):
-            self._state = self._call(
-                "the drafter's prefill", entry_points.catch_up, self._state, adapted, width=width
+            self.state = self._call(
+                "the drafter's prefill", entry_points.catch_up, self.state, adapted, width=width
             )
         self._unread = 0
 
@@ -195,7 +195,7 @@ class Worker:
 
     def _step(self, adapter: Adapter | None) -> tuple[Adapter, UpdateInfo]:
         chunks, current = zip(*self._examples, strict=True)
-        arguments = (self._weights, self._state, adapter, chunks, np.stack(current))
+        arguments = (self._weights, self.state, adapter, chunks, np.stack(current))
         return self._programs.run("training", entry_points.update, *arguments, decoder=self._decoder)
 
 

@@ -1,0 +1,29 @@
+"""What the narrower benchmarks share."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+COMMAND = str(Path(sys.executable).with_name("tts-jax"))
+
+Rows = Iterator[dict[str, Any]]
+"""The rows of a table, as they are measured."""
+
+_Value = TypeVar("_Value")
+
+
+def timed(task: Callable[..., _Value], *arguments: Any) -> tuple[_Value, float]:
+    """Its result, and the seconds until the device has that."""
+    started = time.perf_counter()
+    result = jax.block_until_ready(task(*arguments))
+    return result, time.perf_counter() - started
+
+
+def median_seconds(task: Callable[..., Any], *arguments: Any, repeats: int = 5) -> float:
+    """A first call, which may compile, is not counted."""
+    return statistics.median([timed(task, *arguments)[1] for _ in range(1 + repeats)][1:])
