@@ -180,8 +180,7 @@ def _cpu_product(rows: Array, weight: Array) -> Array:
 
 
 def _library_product(rows: Array, weight: Array, result: DTypeLike) -> Array:
-    count, width = rows.shape
-    if width >= 2048 and count <= 32 and hardware.cpu_multiplies_bfloat16():
+    if rows.shape[1] >= 768 and len(rows) <= 128 and hardware.cpu_multiplies_bfloat16():
         # The kernel repacks its right operand on every call, so the small one goes there. The
         # barrier keeps XLA from swapping them back.
         transposed = jnp.einsum("oi,ri->or", weight, rows, preferred_element_type=result)
