@@ -15,7 +15,6 @@ import safetensors.numpy
 
 from tts_jax.checkpoints.adapters import SavedAdapter
 from tts_jax.checkpoints.checkpoint import Checkpoint
-from tts_jax.checkpoints.source import SENTENCEPIECE_FILE, TEXT_FILES
 from tts_jax.errors import CheckpointError, InputError
 from tts_jax.models import layout
 
@@ -44,11 +43,11 @@ def export(drafter: str | Path, adapter: str | Path, output: str | Path) -> None
     # Other engines run the code that a checkpoint's auto_map names. It is only copied here.
     source.fetch(["*.py"])
     beside = [
-        source.folder / name
-        for name in (*TEXT_FILES, SENTENCEPIECE_FILE, *checkpoint.model.extra_files)
-        if source.has(name)
+        *source.text_files(),
+        *map(source.path, checkpoint.model.extra_files),
+        *source.folder.glob("*.py"),
     ]
-    write_checkpoint(output, source.read_json("config.json"), stored, [*beside, *source.folder.glob("*.py")])
+    write_checkpoint(output, source.read_json("config.json"), stored, beside)
 
 
 def write_checkpoint(

@@ -14,7 +14,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from tts_jax.errors import CheckpointError, gibibytes
 
-TEXT_FILES = (
+_TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -22,7 +22,7 @@ TEXT_FILES = (
     "chat_template.jinja",
 )
 SENTENCEPIECE_FILE = "tokenizer.model"
-_SMALL_FILES = ("config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json", *TEXT_FILES)
+_SMALL_FILES = ("config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json", *_TEXT_FILES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +72,10 @@ class Source:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    def text_files(self) -> list[Path]:
+        """The tokenizer's files and the generation config, as far as it has them."""
+        return [self.folder / file for file in (*_TEXT_FILES, SENTENCEPIECE_FILE) if self.has(file)]
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:

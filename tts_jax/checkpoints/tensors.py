@@ -15,7 +15,7 @@ from tts_jax.checkpoints.source import Source
 from tts_jax.errors import CheckpointError, naming
 from tts_jax.models import layout, sharding
 from tts_jax.models.matmul import BlockScaled
-from tts_jax.models.network import INTEGER_TENSORS, Network, Tensors, is_matrix, quantised
+from tts_jax.models.network import INTEGER_TENSORS, Network, Tensors, quantise
 from tts_jax.progress import Advance
 
 _FLOAT_TYPES, _FP8 = ("F64", "F32", "F16", "BF16"), "F8_E4M3"
@@ -65,8 +65,7 @@ class TensorFiles:
             for two in (names[start : start + 2] for start in range(0, len(names), 2)):
                 for name, tensor in zip(two, pool.map(read_one, two), strict=True):
                     # On this thread, since every process must run its programs in one order.
-                    rounds = int8 and is_matrix(name, tensor.shape) and not isinstance(tensor, BlockScaled)
-                    loaded[name] = jax.block_until_ready(quantised(tensor)) if rounds else tensor
+                    loaded[name] = jax.block_until_ready(quantise({name: tensor})[name]) if int8 else tensor
         return loaded
 
     def as_stored(self) -> Iterator[tuple[str, np.ndarray]]:

@@ -15,7 +15,6 @@ from tts_jax.adapt.learner import Adapter, fresh_adapter
 from tts_jax.api import Engine
 from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.checkpoints.export import write_checkpoint
-from tts_jax.checkpoints.source import SENTENCEPIECE_FILE, TEXT_FILES
 from tts_jax.distill import students, texts, workspace
 from tts_jax.distill.texts import Text
 from tts_jax.distill.training import Lesson, Trainer
@@ -117,12 +116,7 @@ class Distillation:
         trained = students.as_published(
             student, trainer.learner.attach(weights, adapter.served).drafter_tensors
         )
-        source = self._base.source
-        words = [
-            source.path(name)
-            for name in (*TEXT_FILES, SENTENCEPIECE_FILE)
-            if source.has(name) and not trainer.drafter.taps
-        ]
+        words = [] if trainer.drafter.taps else self._base.source.text_files()
         if options.kind in _WINDOWED and not options.base:
             config["drafter_window"] = 3 * options.length // 4
         with workspace.publishing(options.output) as folder:

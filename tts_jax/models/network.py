@@ -151,11 +151,14 @@ def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def quantise(tensors: Tensors) -> Tensors:
-    """The same network with its matrices in int8."""
-    return {name: quantised(x) if is_matrix(name, x.shape) else x for name, x in tensors.items()}
+    """The same network with its matrices in int8, but for any in FP8."""
+    return {
+        name: _quantised(x) if is_matrix(name, x.shape) and not isinstance(x, BlockScaled) else x
+        for name, x in tensors.items()
+    }
 
 
-quantised = jax.jit(Quantised.of)
+_quantised = jax.jit(Quantised.of)
 
 
 def _name(path: tuple[Any, ...]) -> str:

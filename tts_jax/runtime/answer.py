@@ -1,6 +1,7 @@
 """Collects a row's tokens into text and statistics."""
 
 import dataclasses
+import functools
 import itertools
 import statistics
 from collections.abc import Mapping
@@ -149,6 +150,7 @@ class Answer:
         fresh, self._taken = self._pieces[self._taken :], len(self._pieces)
         return "".join(fresh)
 
+    @functools.cached_property
     def result(self) -> Result:
         request, options, text = self.request, self.request.terms.options, "".join(self._pieces)
         assert self.finish_reason is not None

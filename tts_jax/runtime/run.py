@@ -75,7 +75,7 @@ class Run:
                     yield text
                 if not turns[0].finish_reason:
                     break
-                yield turns.popleft().result()
+                yield turns.popleft().result
                 if not turns:
                     del unreported[head]
                     head += 1
@@ -130,7 +130,7 @@ class Run:
         return {}
 
     def _end(self, answer: Answer, news: News) -> Request | None:
-        news.ended.append(result := answer.result())
+        news.ended.append(result := answer.result)
         return self._means.requests.after(answer.request, result.answer)
 
     def _batch_of(self, size: int, like: Request, capacity: int) -> Batch:
