@@ -199,11 +199,14 @@ def test_the_step_lowers_for_accelerators(drafter, options):
 
 
 @pytest.mark.parametrize(("min_gain", "expected"), [(0, 0), (0.2, 1)])
-def test_only_drafts_that_end_early_make_a_loop_of_unknown_length(min_gain, expected):
+def test_only_drafts_that_end_early_make_a_loop_of_unknown_length(min_gain, expected, monkeypatch):
     """A GPU would wait for the host in each turn of one. Its shapes have no `min_gain`."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *operands, default, **_: default(*operands))
+    jax.clear_caches()
     options = {"drafts": 3, "learner": tts_jax.Learner(), "min_gain": min_gain}
     decoder, weights = reference.speculating(tiny.model(), tiny.model(), jnp.bfloat16, **options)
     program = jax.make_jaxpr(decoder.step)(weights, abstract_state(decoder, weights, top_k=20))
+    jax.clear_caches()
     assert str(program).count(" while[") == expected
 
 

@@ -108,6 +108,11 @@ def test_unlucky_first_rounds_seldom_deny_a_poor_drafter_its_trial():
     assert sum(updates(machine.run(LEARNING, 256, seed=seed)[1]) > 0 for seed in range(50)) >= 40
 
 
+def test_unlucky_first_rounds_seldom_send_a_fair_drafter_to_training():
+    machine = Machine(lambda *_: 0.6)
+    assert sum(updates(machine.run(LEARNING, 256, seed=seed)[1]) > 0 for seed in range(50)) <= 5
+
+
 def test_a_given_stride_is_obeyed_while_it_trains():
     machine = Machine(lambda _, updates: 0.8 - 0.4 * 0.9**updates)
     _, plans = machine.run(LEARNING._replace(spaces_updates=False, stride=7, plain=False), 2000)

@@ -13,13 +13,14 @@ from tts_jax.bench.timing import median_seconds, timed
 from tts_jax.engine.decoder import Decoder
 from tts_jax.planning.plan import Work
 from tts_jax.runtime import buckets
+from tts_jax.runtime.programs import COMPILER_OPTIONS
 from tts_jax.runtime.request import Request
 from tts_jax.runtime.worker import Worker
 
 _ROUNDS = 8
 
 _draft, _commit = (
-    jax.jit(method, static_argnames="self", donate_argnames="state")
+    jax.jit(method, static_argnames="self", donate_argnames="state", compiler_options=COMPILER_OPTIONS)
     for method in (Decoder.draft, Decoder.commit)
 )
 

@@ -77,11 +77,11 @@ class Training:
         return self._menu.adapt == "auto" and self._updates % _UPDATES_PER_AUDIT == 0
 
     def _trial_is_due(self, forecast: Forecast) -> bool:
-        if self._waited * (_HASTE if forecast.odds < _GOOD_ODDS else 1) < self._wait:
+        # A few unlucky rounds must neither send a good drafter to training, nor condemn a poor one.
+        best = forecast.at_best()
+        if self._waited * (_HASTE if best.odds < _GOOD_ODDS else 1) < self._wait:
             return False
-        # A drafter that rests is seldom heard, so a few unlucky rounds must not condemn it.
-        hoped = forecast.at_best().with_odds_times(_HOPE)
-        return self._shapes.beats_plain(hoped, self.active or self._menu.pretrained)
+        return self._shapes.beats_plain(best.with_odds_times(_HOPE), self.active or self._menu.pretrained)
 
     def _gain(self, forecast: Forecast) -> float:
         """How much faster rounds are with the adapter than with the starting weights."""

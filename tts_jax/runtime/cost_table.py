@@ -1,6 +1,7 @@
 """The planner's costs: each is measured when it is first asked for, and kept in the user's cache."""
 
 import contextlib
+import functools
 import hashlib
 import statistics
 import time
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 import pydantic
 
-from tts_jax import __version__, hardware, hosts
+from tts_jax import hardware, hosts
 from tts_jax.planning.plan import Cost, Work
 from tts_jax.runtime.worker import Setup, Worker
 from tts_jax.sampling import Sampling
@@ -114,8 +115,11 @@ class CostTable:
         return hardware.description(), decoder.target, decoder.drafter, dtypes, mesh, self._size
 
 
+@functools.cache
 def _software() -> dict[str, str]:
-    return {"tts-jax": __version__, "jax": jax.__version__}
+    """The source stands for the version, which a pull into a clone need not change."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return {"tts-jax": _digest(sources), "jax": jax.__version__}
 
 
 def _digest(subject: object) -> str:

@@ -96,7 +96,7 @@ class Budget:
         return found or ["a smaller model"]
 
     def bytes_per_token(self, tokens: int, nodes: int = 1) -> int:
-        """What the busiest device reads for `nodes` tokens, with its share of the experts that they choose."""
+        """What the busiest device reads for `nodes` tokens, with its share of their experts."""
         model = self._pair.target.model
         tensors, experts = dict(self._target_tensors), model.config.experts
         if not model.config.tie_word_embeddings:

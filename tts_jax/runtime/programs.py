@@ -15,7 +15,7 @@ from tts_jax.storage import cache_folder
 _LARGEST_REHEARSAL = 2**29
 
 # XLA otherwise leaves half of each AVX-512 register idle.
-_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
 def enable_persistent_cache() -> None:
@@ -63,7 +63,7 @@ class Programs:
     ) -> jax.stages.Compiled:
         traced = function.trace(*arguments, **static)
         if self._place is None:
-            program = traced.lower().compile(_OPTIONS)
+            program = traced.lower().compile(COMPILER_OPTIONS)
             _rehearse(program, arguments)
             return program
         whole = self._place(jax.ShapeDtypeStruct((), bool))
@@ -74,7 +74,7 @@ class Programs:
             out_shardings=self._place(traced.out_info),
             donate_argnums=[place for place, lost in enumerate(donated) if lost],
         )
-        return placed.lower(*arguments).compile(_OPTIONS)
+        return placed.lower(*arguments).compile(COMPILER_OPTIONS)
 
 
 def _rehearse(program: jax.stages.Compiled, arguments: tuple[Any, ...]) -> None:
