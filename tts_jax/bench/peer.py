@@ -42,7 +42,8 @@ class Peer:
 
     @classmethod
     def random(cls, config: Mapping[str, Any]) -> Self:
-        described = transformers.AutoConfig.for_model(**{**config, "eos_token_id": None})
+        described = transformers.AutoConfig.for_model(**config)
+        described.eos_token_id = None
         with _DEVICE:
             return cls(transformers.AutoModelForCausalLM.from_config(described, dtype=torch.bfloat16).eval())
 
