@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tts_jax.models import sharding
-from tts_jax.models.matmul import Quantised, project, tied
+from tts_jax.models.matmul import Quantised, project
 
 
 class Linear(nnx.Module):
@@ -30,7 +30,8 @@ class Embedding(Head):
     """A table of tokens, which also serves as the output head of a tied model."""
 
     def lookup(self, tokens: Int[Array, "B N"]) -> Float[Array, "B N H"]:
-        table = tied(self.weight.get_value(), tokens)
+        # Unless the tokens pass it too, XLA on a CPU widens the whole table ahead of any loop around this.
+        table, tokens = jax.lax.optimization_barrier((self.weight.get_value(), tokens))
         # Clipping lets a drafter read ids that only its target has rows for.
         rows = jax.tree.map(lambda part: jnp.take(part, tokens, axis=0, mode="clip"), table)
         rows = rows.values * rows.scales if isinstance(rows, Quantised) else rows.astype(jnp.float32)
