@@ -6,7 +6,7 @@ import pytest
 
 import tts_jax
 from tests.support import tiny
-from tts_jax.bench import costs, decoding, large, ranking, rules, shapes, stand_ins, workloads
+from tts_jax.bench import costs, decoding, features, large, ranking, rules, shapes, stand_ins, workloads
 from tts_jax.bench.llama_cpp import LlamaCpp
 from tts_jax.drafters.base import Shape
 from tts_jax.options import GenerationOptions, MeshShape
@@ -21,6 +21,15 @@ def test_the_table_of_costs_is_filled():
     rows = list(costs.table(configs, contexts=[256], batches=[2], beside_peer=True))
     assert sum(bool(row["target"]) for row in rows) == 12
     assert all(math.isfinite(row["value"]) for row in rows)
+
+
+@pytest.mark.full
+def test_every_feature_is_timed_beside_something():
+    configs = {name: tiny.config(name, num_hidden_layers=4).to_dict() for name in ("qwen3", "qwen3_moe")}
+    parts = {"families": 8, "drafters": 5, "rules": 7, "interfaces": 4, "distillation": 4, "files": 3}
+    rows = list(features.table(configs, 100, [*parts]))
+    assert len({row["feature"] for row in rows}) == sum(parts.values())
+    assert all(0 < row["ratio"] < math.inf for row in rows)
 
 
 def test_the_shapes_have_the_published_sizes():

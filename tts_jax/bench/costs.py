@@ -1,8 +1,6 @@
 """What decoding costs at the shapes of real models. Random weights say nothing about acceptance."""
 
 import gc
-import random
-import string
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,11 +14,10 @@ from tts_jax.api import Engine
 from tts_jax.bench import phases, shapes, stand_ins
 from tts_jax.bench.timing import Rows, median_seconds
 from tts_jax.errors import DeviceMemoryError
-from tts_jax.options import EngineOptions, GenerationOptions, MeshShape
+from tts_jax.options import GenerationOptions
 from tts_jax.planning.plan import Work
 from tts_jax.runtime import buckets
 from tts_jax.runtime.worker import Worker
-from tts_jax.text.prompts import Record
 
 _TOKENS = 160
 _OPTIONS = GenerationOptions(
@@ -40,19 +37,8 @@ def table(
     for name, config in configs.items():
         with tempfile.TemporaryDirectory() as folder:
             pair = {"model": config, "drafter": shapes.dflash_for(config)}
-            names = {role: stand_ins.describe(Path(folder, role), each) for role, each in pair.items()}
-            fixed = {
-                "drafts": 1,
-                "draft_length": 15,
-                "adapt": "off",
-                "mesh": MeshShape(),
-                "dtype": "bfloat16",
-            }
             try:
-                engine = Engine(
-                    EngineOptions.model_validate(names | fixed),
-                    opened={each: stand_ins.Random(each) for each in names.values()},
-                )
+                engine = stand_ins.random_engine(Path(folder), pair, drafts=1, draft_length=15, adapt="off")
                 if engine.decoder.target.config.experts:
                     yield _with_experts(f"{name}, {contexts[0]}", engine, contexts[0], bandwidth)
                 else:
@@ -78,7 +64,7 @@ def _dense(subject: str, engine: Engine, context: int, bandwidth: float) -> Rows
     tree = _seconds_per_round(engine.replace(drafts=9, draft_length=7), [context])
     yield _row(subject, "round of 64, in plain steps", tree / plain, "at most 1.6")
 
-    requests = engine.prepare([_prompt(context)], _OPTIONS)
+    requests = engine.prepare(stand_ins.prompts([context - _TOKENS]), _OPTIONS)
     rule = phases.measure(engine, requests, adapted=False).rule
     yield _row(subject, "rule and sampling, share of a round", rule / chain, "at most 0.03")
     for timing in ("immediate", "pipelined"):
@@ -117,23 +103,24 @@ def _beside_peer(subject: str, engine: Engine, config: dict[str, Any], context: 
     from tts_jax.bench import peer
 
     ours, other = _seconds_per_round(engine.replace(drafter="none"), [context]), peer.Peer.random(config)
-    prompt = engine.prepare([_prompt(context)], _OPTIONS)[0].tokens.tolist()
+    prompt = engine.prepare(stand_ins.prompts([context - _TOKENS]), _OPTIONS)[0].tokens.tolist()
     for setting, target in (("plain", "at least 2"), ("static cache", "at least 1")):
         _, (tokens, seconds) = (other.decode(setting, prompt, 0.6, _TOKENS, seed=0) for _ in range(2))
         yield _row(subject, f"plain speed over transformers, {setting}", seconds / tokens / ours, target)
 
 
-def _seconds_per_round(engine: Engine, contexts: Sequence[int]) -> float:
-    """Of a second run, in which each row ends at its context."""
-    requests = engine.prepare([_prompt(context) for context in contexts], _OPTIONS)
+def seconds_per_round(engine: Engine, lengths: Sequence[int], options: GenerationOptions) -> float:
+    """Of a second run, on prompts of these lengths."""
+    requests = engine.prepare(stand_ins.prompts(lengths), options)
     for _ in range(2):
         running = engine.begin()
         rounds = max(result.stats.rounds for news in running.progress(requests) for result in news.ended)
     return running.decode_seconds / rounds
 
 
-def _prompt(context: int) -> Record:
-    return Record("".join(random.Random(context).choices(string.ascii_letters, k=context - _TOKENS)))
+def _seconds_per_round(engine: Engine, contexts: Sequence[int]) -> float:
+    """Each row ends at its context."""
+    return seconds_per_round(engine, [context - _TOKENS for context in contexts], _OPTIONS)
 
 
 def _bandwidth() -> float:

@@ -48,7 +48,13 @@ class Peer:
             return cls(transformers.AutoModelForCausalLM.from_config(described, dtype=torch.bfloat16).eval())
 
     def decode(
-        self, setting: str, prompt: Sequence[int], temperature: float, max_tokens: int, seed: int
+        self,
+        setting: str,
+        prompt: Sequence[int],
+        temperature: float,
+        max_tokens: int,
+        seed: int,
+        rows: int = 1,
     ) -> tuple[int, float]:
         """Tokens and seconds after the first pass of the target, which reads the prompt too."""
         options = dict(SETTINGS[setting])
@@ -56,7 +62,7 @@ class Peer:
             self._assistant.generation_config.update(**options)
             options["assistant_model"] = self._assistant
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
-        tokens, stopwatch = torch.tensor([prompt], device=_DEVICE), _Stopwatch()
+        tokens, stopwatch = torch.tensor([prompt] * rows, device=_DEVICE), _Stopwatch()
         torch.manual_seed(seed)
         self._target.generate(
             tokens,
@@ -69,6 +75,10 @@ class Peer:
         )
         times, counts = zip(*stopwatch.arrivals[1:], strict=True)
         return sum(counts[1:]), times[-1] - times[0]
+
+    @torch.inference_mode()
+    def logits(self, tokens: Sequence[int]) -> None:
+        self._target(torch.tensor([tokens], device=_DEVICE)).logits.cpu()
 
 
 def in_batches(name: str, prompts: Sequence[str], max_tokens: int, size: int) -> tuple[int, float]:

@@ -62,6 +62,23 @@ QWEN35_35B = QWEN35_122B | {
 
 FOR_COSTS = {"Qwen3-8B": QWEN3_8B, "Qwen3-30B-A3B": QWEN3_30B, "Qwen3.5-35B-A3B": QWEN35_35B}
 
+_FOUR_LAYERS = {
+    "num_hidden_layers": 4,
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "tie_word_embeddings": True,
+}
+_FEW_EXPERTS = {"num_experts": 32, "moe_intermediate_size": 384}
+_SMALL_QWEN3 = _qwen3(1024, 3072, 4, 16) | _FOUR_LAYERS
+
+FOR_FEATURES = {
+    "Qwen3": _SMALL_QWEN3,
+    "Llama": _SMALL_QWEN3 | {"model_type": "llama", "vocab_size": 128_256, "head_dim": 64},
+    "Qwen3 MoE": QWEN3_30B | _FOUR_LAYERS | _FEW_EXPERTS,
+    "Qwen3.5 MoE": QWEN35_35B | _FOUR_LAYERS | _FEW_EXPERTS | {"linear_num_value_heads": 16},
+}
+"""As wide as Qwen3-0.6B."""
+
 
 def dflash_for(target: dict[str, Any]) -> dict[str, Any]:
     """Five layers and a block of 16, shaped as the published drafter of Qwen3-8B is."""

@@ -1,7 +1,9 @@
 """Checkpoints whose weights are made up or cut down, for benchmarks."""
 
 import json
-from collections.abc import Mapping
+import random
+import string
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,25 @@ import tokenizers
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from tts_jax.api import Engine
 from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.checkpoints.export import write_checkpoint
+from tts_jax.distill.students import as_published
 from tts_jax.errors import InputError
 from tts_jax.models import layout, sharding
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.models.network import Tensors, quantise
+from tts_jax.models.recognition import recognise
+from tts_jax.options import EngineOptions, MeshShape
 from tts_jax.progress import Progress
+from tts_jax.text.prompts import Record
 
 
 class Random(Checkpoint):
     """It needs no file of weights."""
+
+    def has_mtp(self, fetches: bool) -> bool:
+        return super().has_mtp(fetches=False)
 
     def _read(self, dtype: DTypeLike, progress: Progress, mesh: Mesh | None, int8: bool) -> Tensors:
         tensors = self.model.random_tensors(jax.random.key(0), dtype)
@@ -47,9 +58,30 @@ class Pruned(Checkpoint):
 HANDICAPS: dict[str, type[Checkpoint]] = {"random": Random, "pruned": Pruned}
 
 
+def random_engine(folder: Path, configs: Mapping[str, Mapping[str, Any]], **options: Any) -> Engine:
+    """On one device, in bfloat16. `configs` are those of the "model" and of any "drafter"."""
+    names = {role: describe(folder / role, config) for role, config in configs.items()}
+    chosen = EngineOptions.model_validate({"mesh": MeshShape(), "dtype": "bfloat16", **names, **options})
+    return Engine(chosen, opened={name: Random(name) for name in names.values()})
+
+
+def write_random(folder: Path, config: Mapping[str, Any]) -> str:
+    """Writes a whole checkpoint, and returns its name."""
+    model = recognise(config)
+    tensors = model.random_tensors(jax.random.key(0), config.get("dtype", "bfloat16"))
+    write_checkpoint(folder, config, as_published(model, tensors))
+    return describe(folder, config)
+
+
+def prompts(lengths: Sequence[int]) -> list[Record]:
+    """Of so many tokens each, for these checkpoints."""
+    return [Record("".join(random.Random(n).choices(string.ascii_letters, k=n))) for n in lengths]
+
+
 def describe(folder: Path, config: Mapping[str, Any]) -> str:
     """Writes a config, and a tokenizer with one token for each byte. Returns the checkpoint's name."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
     (folder / "config.json").write_text(json.dumps(config))
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     words = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))

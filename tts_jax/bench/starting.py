@@ -34,17 +34,18 @@ def commands(model: str) -> Rows:
 
 
 def prefill(engine: Engine, length: int) -> Rows:
-    """From a prompt of so many tokens to one more. Ours includes the drafter's prefill, and a round."""
+    ours, theirs = first_tokens(engine, peer.Peer.load(engine.options.model, None, "bfloat16"), length)
+    yield {"wait": f"prefill of {length} tokens", "seconds": ours}
+    yield {"wait": f"prefill of {length} tokens, transformers", "seconds": theirs}
+
+
+def first_tokens(engine: Engine, other: peer.Peer, length: int) -> tuple[float, float]:
+    """Each one's seconds from a prompt of so many tokens to one more. Ours includes a whole round."""
     (request,) = engine.prepare([Record(_PROMPT)], GenerationOptions(max_tokens=1))
     tokens = request.tokens.repeat(length)[:: len(request.tokens)]
     request = request._replace(tokens=tokens, reach=length + 1)
-    other = peer.Peer.load(engine.options.model, None, "bfloat16")
-    arms = {
-        "": lambda: [*engine.begin().answer([request])],
-        ", transformers": lambda: other.decode("plain", tokens.tolist(), 0, 1, 0),
-    }
-    for name, arm in arms.items():
-        yield {"wait": f"prefill of {length} tokens{name}", "seconds": median_seconds(arm, repeats=1)}
+    ours = median_seconds(lambda: [*engine.begin().answer([request])], repeats=1)
+    return ours, median_seconds(lambda: other.decode("plain", tokens.tolist(), 0, 1, 0), repeats=1)
 
 
 def _until_output(command: list[str]) -> float:

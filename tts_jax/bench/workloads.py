@@ -10,13 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from tts_jax.api import Engine
 from tts_jax.bench import stand_ins
 from tts_jax.bench.timing import COMMAND, Rows
-from tts_jax.checkpoints.export import write_checkpoint
-from tts_jax.models.language_model import LanguageModel
 from tts_jax.options import GenerationOptions
 from tts_jax.text.prompts import Record
 
@@ -63,7 +59,7 @@ def beside_transformers(
 def growth(counts: Sequence[int], lengths: Sequence[int]) -> Rows:
     """The whole command on a tiny random model: for many prompts, and then for one long answer, adapting."""
     with tempfile.TemporaryDirectory() as scratch:
-        _write_tiny(model := Path(scratch, "model"))
+        model = stand_ins.write_random(Path(scratch, "model"), _TINY)
         for count in counts:
             (prompts := Path(scratch, "prompts.txt")).write_text(
                 "".join(f"Prompt {n}\n" for n in range(count))
@@ -91,12 +87,6 @@ def chat_turns(engine: Engine, records: Sequence[Record], max_tokens: int) -> Ro
             "prompt tokens": chat.results[-1].stats.prompt_tokens,
             "seconds to first text": waited,
         }
-
-
-def _write_tiny(folder: Path) -> None:
-    tensors = LanguageModel.from_config(_TINY).random_tensors(jax.random.key(0))
-    write_checkpoint(folder, _TINY, jax.device_get(dict(tensors)))
-    stand_ins.describe(folder, _TINY)
 
 
 def _command(*arguments: object) -> dict[str, Any]:

@@ -22,6 +22,7 @@ app = typer.Typer()
 
 _Count = Annotated[int, typer.Option(min=1, help="How many of the prompts to use.")]
 _Positive = Annotated[int, typer.Option(min=1)]
+_PARTS = ["families", "drafters", "rules", "interfaces", "compilation", "distillation", "files"]
 
 
 @app.callback(invoke_without_command=True)
@@ -126,6 +127,20 @@ def costs(
         from tts_jax.bench.costs import table
 
         show(table({name: shapes.FOR_COSTS[name] for name in model}, context, batch_size, peer))
+
+
+@app.command()
+def features(
+    part: Annotated[list[str], typer.Option(help="Repeats.")] = _PARTS,
+    length: Annotated[int, typer.Option(min=1, max=32_768, help="Of the long prompt.")] = 8000,
+) -> None:
+    """Each family, drafter, rule and interface, beside its peer or its bound. Needs no weights."""
+    with _table(needs_torch=True) as show:
+        if unknown := set(part) - set(_PARTS):
+            raise InputError(f"no part {min(unknown)}; choose from {', '.join(_PARTS)}")
+        from tts_jax.bench.features import table
+
+        show(table(shapes.FOR_FEATURES, length, part))
 
 
 @app.command()

@@ -1,0 +1,176 @@
+"""Each feature beside its peer or its bound, on random models with a real vocabulary and few layers."""
+
+import functools
+import json
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
+from tts_jax import api
+from tts_jax.adapt.learner import fresh_adapter
+from tts_jax.bench import peer, stand_ins
+from tts_jax.bench.costs import seconds_per_round
+from tts_jax.bench.starting import first_tokens
+from tts_jax.bench.timing import COMMAND, Rows, median_seconds, timed
+from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.checkpoints.export import export
+from tts_jax.distill.students import student_config
+from tts_jax.distill.training import Lesson, Trainer
+from tts_jax.drafters.neural import NeuralDrafter
+from tts_jax.engine.rollout import rollout
+from tts_jax.options import DistillOptions, GenerationOptions
+from tts_jax.verify import RULES
+
+_TOKENS, _SHORT, _ROWS = 24, 10, 16
+_ASKED = {"temperature": 0.7, "max_tokens": _TOKENS, "seed": 0, "ignore_eos": True}
+_RAW = GenerationOptions.model_validate(_ASKED | {"raw": True})
+_FIXED: dict[str, Any] = {"drafts": 1, "draft_length": 7, "adapt": "off"}
+_KINDS = ("model", "pard", "dflash", "eagle3")
+
+
+class Features:
+    """`configs` has a model for each family. All other parts use the first. `long` is a prompt's length."""
+
+    def __init__(self, folder: Path, configs: Mapping[str, dict[str, Any]], long: int) -> None:
+        self._folder, self._configs, self._long = folder, configs, long
+        self._config = next(iter(configs.values()))
+
+    def families(self) -> Rows:
+        for name, config in self._configs.items():
+            engine, other = self._random(name, config, drafter="none"), peer.Peer.random(config)
+            for rows in (1, _ROWS):
+                tokens, seconds = other.decode("plain", [1] * _SHORT, 0.7, _TOKENS, seed=0, rows=rows)
+                ours = seconds_per_round(engine, [_SHORT] * rows, _RAW)
+                yield _row(f"{name}: a step of {rows}", ours, "transformers", rows * seconds / tokens)
+            for length in (_SHORT, self._long):
+                ours, theirs = first_tokens(engine, other, length)
+                yield _row(f"{name}: a prompt of {length}", ours, "transformers", theirs)
+
+    def drafters(self) -> Rows:
+        engines = {kind: self._drafted(kind) for kind in ("ngram", *_KINDS)}
+        for name, config in self._configs.items():
+            if config.get("mtp_num_hidden_layers"):
+                engines["mtp"] = self._random(name, config, drafter="mtp", **_FIXED)
+        for kind, engine in engines.items():
+            ours, plain = (
+                _round(engine),
+                _round(engine.replace(drafter="none")),
+            )
+            yield _row(f"{kind}: a round of 1 × 7", ours, "a plain step", plain)
+
+    def rules(self) -> Rows:
+        engine = self._drafted("model").replace(drafts=2, draft_length=4)
+        shortlisted = _round(engine, top_k=20)
+        for rule in RULES:
+            drafts = {"drafts": 1, "draft_length": 8} if rule == "gbv" else {}
+            ours = _round(engine.replace(verify=rule, **drafts))
+            yield _row(f"{rule}: a round of 8 nodes", ours, "the default, with top-k", shortlisted)
+        yield _row("top-p alone: that round", _round(engine, top_p=0.9), "no filter", _round(engine))
+
+    def interfaces(self) -> Rows:
+        """Whole calls, with the prompt's prefill."""
+        engine, (prompt,) = self._drafted("ngram"), stand_ins.prompts([_SHORT])
+        (request,) = engine.prepare([prompt], _RAW)
+        inputs = (jax.random.key(0), request.tokens[None], np.array([_SHORT]), request.sampling)
+        pure = functools.partial(rollout, engine.decoder, engine.weights, *inputs, max_tokens=_TOKENS)
+        bound = median_seconds(pure)
+        calls: dict[str, Callable[[], object]] = {
+            "generate": lambda: engine.generate(prompt.prompt, **_ASKED).text,
+            "stream": lambda: [*engine.stream(prompt.prompt, **_ASKED)],
+            "chat": lambda: engine.chat(**_ASKED).send(str(prompt.prompt)).text,
+        }
+        for name, call in calls.items():
+            yield _row(f"{name}: {_TOKENS} tokens", median_seconds(call), "rollout", bound)
+
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in _FIXED.items()]
+        command = [COMMAND, "generate", "a", f"--model={self._target}", f"--max-tokens={_TOKENS}", "--json"]
+        stats = json.loads(subprocess.check_output([*command, *flags], stderr=subprocess.DEVNULL))
+        yield _row(
+            "the command: a round", stats["decode_seconds"] / stats["rounds"], "Python", _round(engine)
+        )
+
+    def compilation(self) -> Rows:
+        """Of all that a first answer needs, with nothing cached."""
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+
+        def seconds(layers: int) -> float:
+            config = self._config | {"num_hidden_layers": layers}
+            engine = self._random(f"{layers} layers", config, drafter="ngram", **_FIXED)
+            return engine.generate("a", max_tokens=1).stats.compile_seconds
+
+        yield _row("compiling 48 layers", seconds(48), "four times 12 layers", 4 * seconds(12))
+        jax.config.update("jax_enable_compilation_cache", True)
+        compilation_cache.reset_cache()
+
+    def distillation(self) -> Rows:
+        defaults = DistillOptions(kind="model", output=self._folder)
+        tokens = jnp.arange(defaults.length)[None]
+        lesson = Lesson(tokens, tokens[:, -1], tokens[:, : defaults.roots])
+        reading = median_seconds(peer.Peer.random(self._config).logits, tokens[0].tolist())
+        for kind in _KINDS:
+            engine = self._drafted(kind, int8_drafter=False)
+            yield _row(f"distill {kind}: a step", _step(engine, lesson), "transformers' logits", reading)
+
+    def files(self) -> Rows:
+        engine = self._drafted("model", adapt="on")
+        engine.generate("a", **_ASKED)
+        engine.save_adapter(adapter := self._folder / "adapter")
+        drafter, names = engine.drafter_name, (self._folder / f"copy {n}" for n in range(99))
+        tasks: dict[str, tuple[Callable[[], object], str | Path]] = {
+            "load": (lambda: api.load(self._target).weights, self._target),
+            "save_adapter": (lambda: engine.save_adapter(next(names)), adapter),
+            "export": (lambda: export(drafter, adapter, next(names)), drafter),
+        }
+        for name, (task, folder) in tasks.items():
+            copying = timed(shutil.copytree, folder, next(names))[1]
+            yield _row(name, median_seconds(task, repeats=1), "copying the files", copying)
+
+    @functools.cached_property
+    def _target(self) -> str:
+        return stand_ins.write_random(self._folder / "target", self._config)
+
+    def _random(self, name: str, config: dict[str, Any], **options: Any) -> api.Engine:
+        return stand_ins.random_engine(self._folder / name, {"model": config}, **options)
+
+    def _drafted(self, kind: str, **options: Any) -> api.Engine:
+        """With a drafter of the size that `distill` makes by default."""
+        drafter = kind if kind == "ngram" else str(self._folder / kind)
+        if kind != "ngram" and not Path(drafter).exists():
+            wanted = DistillOptions.model_validate({"kind": kind, "output": drafter})
+            target = Checkpoint(self._target)
+            stand_ins.write_random(Path(drafter), student_config(wanted, target, target, mask=0))
+        return api.load(self._target, drafter=drafter, **_FIXED | options)
+
+
+def table(configs: Mapping[str, dict[str, Any]], long: int, parts: list[str]) -> Rows:
+    with tempfile.TemporaryDirectory() as folder:
+        features = Features(Path(folder), configs, long)
+        for part in parts:
+            yield from getattr(features, part)()
+
+
+def _round(engine: api.Engine, **sampling: float) -> float:
+    return seconds_per_round(engine, [_SHORT], _RAW.model_copy(update=sampling))
+
+
+def _step(engine: api.Engine, lesson: Lesson) -> float:
+    assert isinstance(engine.decoder.drafter, NeuralDrafter)
+    trainer = Trainer(engine.decoder.target, engine.decoder.drafter, engine.decoder.shape.length)
+    adapter = fresh_adapter(engine.weights, learner=trainer.learner, batch=1)
+    for _ in range(3):
+        (adapter, _), seconds = timed(trainer.step, engine.weights, adapter, lesson, np.float32(1e-4))
+    return seconds
+
+
+def _row(feature: str, seconds: float, other: str, its_seconds: float) -> dict[str, Any]:
+    figures = {"ms": 1e3 * seconds, "beside": other, "its ms": 1e3 * its_seconds}
+    return {"feature": feature, **figures, "ratio": seconds / its_seconds}
