@@ -1,5 +1,6 @@
 """The commands. Nothing here imports JAX."""
 
+import gc
 import time
 from pathlib import Path
 from typing import Annotated
@@ -30,6 +31,8 @@ def main(
 ) -> None:
     """Faster generation from large language models, with the same output."""
     quieten_libraries()
+    # Importing and tracing make a million lasting objects, which Python would search again and again.
+    gc.set_threshold(100_000)
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """Rows that each take one request after another, decoded a planned chunk at a time."""
 
 import collections
-from collections.abc import Sequence
+import contextlib
 from typing import NamedTuple
 
 import jax
@@ -60,6 +60,7 @@ class Batch:
         self._worker = Worker(setup, sampling, size, capacity, adapter)
         self._least_capacity, self._prefill_seconds = capacity, 0.0
         self._launched: collections.deque[_Launched] = collections.deque()
+        self._next: Plan | None = None
         self.size = size
         self.answers: dict[int, Answer] = {}
 
@@ -75,9 +76,14 @@ class Batch:
     def start(self, row: int, answer: Answer) -> None:
         """Reads a prompt into a row. The cache shrinks if a long answer has left it."""
         before, self.answers[row] = self.clocks, answer
-        self._worker.resize(self._capacity([each.plan for each in self._launched]))
-        self._worker.admit(row, answer.request, self._planner.adapted)
-        self._worker.wait()
+        worker, adapted = self._worker, self._planner.adapted
+        # In a larger batch, a later prompt may yet change the capacity.
+        if self.size == 1 and not self._launched:
+            self._next = self._next or hosts.agreed(self._planner.plan())
+        worker.resize(self._capacity(self._next))
+        with worker.preparing(self._next.work) if self._next else contextlib.nullcontext():
+            worker.admit(row, answer.request, adapted)
+            worker.wait()
         self._prefill_seconds += self.clocks.decode_seconds - before.decode_seconds
         answer.begin(before, self.clocks)
 
@@ -98,8 +104,10 @@ class Batch:
 
     def _launch(self) -> None:
         worker = self._worker
-        plan, ended = hosts.agreed((self._planner.plan(), ~np.isin(range(self.size), list(self.answers))))
-        worker.resize(max(worker.capacity, self._capacity([plan, *(each.plan for each in self._launched)])))
+        idle = ~np.isin(range(self.size), list(self.answers))
+        plan, ended = hosts.agreed((self._next or self._planner.plan(), idle))
+        worker.resize(max(worker.capacity, self._capacity(plan)))
+        self._next = None
         if plan.forget:
             worker.adapter = None
         rounds = worker.rounds(plan.work, ended, plan.min_gain)
@@ -108,10 +116,10 @@ class Batch:
         )
         self._launched.append(_Launched(plan, jax.copy_to_host_async(chunk), dict(self.answers)))
 
-    def _capacity(self, unread: Sequence[Plan]) -> int:
-        """The bucket that holds all that these plans may add, and their drafter's scratch."""
+    def _capacity(self, coming: Plan | None) -> int:
+        """The bucket that holds all that unread plans and this one may add, and their drafter's scratch."""
         headroom = 0
-        for (shape, rounds, _), *_ in unread:
+        for (shape, rounds, _), *_ in filter(None, (coming, *(each.plan for each in self._launched))):
             headroom += rounds + (shape.length * (rounds + shape.drafts) if shape else 0)
         needed = max(
             len(answer.request.tokens)

@@ -1,5 +1,6 @@
 """Compiles ahead of each first call, so that compilation is shown and is timed apart."""
 
+import concurrent.futures
 import contextlib
 import functools
 import time
@@ -37,12 +38,24 @@ class Programs:
 
     def get(self, purpose: str, function: Any, *arguments: Any, **static: Hashable) -> jax.stages.Compiled:
         """The jitted `function`, compiled for arguments like these and for the `static` keywords."""
-        leaves, structure = jax.tree.flatten(arguments)
-        signature = (function, structure, *static.items(), *((x.shape, x.dtype) for x in leaves))
-        if signature not in self._compiled:
+        if (signature := _signature(function, arguments, static)) not in self._compiled:
             with self.off_the_clock(), self.progress(f"Compiling {purpose}"):
-                self._compiled[signature] = self._compile(function, arguments, static)
+                self._compiled[signature] = self._lower(function, arguments, static)()
         return self._compiled[signature]
+
+    @contextlib.contextmanager
+    def meanwhile(self, purpose: str, function: Any, *arguments: Any, **static: Hashable) -> Iterator[None]:
+        """On a CPU, does the work of `get` on another thread, and waits for it at the end of the block."""
+        # An accelerator's compiler times its kernels, which the block would disturb.
+        if (signature := _signature(function, arguments, static)) in self._compiled or not hardware.on_cpu():
+            yield
+            return
+        with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
+            with self.off_the_clock():
+                program = other_thread.submit(self._lower(function, arguments, static))
+            yield
+            with self.off_the_clock(), self.progress(f"Compiling {purpose}"):
+                self._compiled[signature] = program.result()
 
     def run(self, purpose: str, function: Any, *arguments: Any, **static: Hashable) -> Any:
         return self.get(purpose, function, *arguments, **static)(*arguments)
@@ -58,14 +71,13 @@ class Programs:
         """Seconds on a clock that stands still during compilation."""
         return time.perf_counter() - self.compile_seconds
 
-    def _compile(
+    def _lower(
         self, function: Any, arguments: tuple[Any, ...], static: dict[str, Hashable]
-    ) -> jax.stages.Compiled:
+    ) -> Callable[[], jax.stages.Compiled]:
+        """Does the part that is Python, and returns the part that needs neither the GIL nor `arguments`."""
         traced = function.trace(*arguments, **static)
         if self._place is None:
-            program = traced.lower().compile(COMPILER_OPTIONS)
-            _rehearse(program, arguments)
-            return program
+            return functools.partial(_compile, traced.lower(), _for_rehearsal(traced, arguments))
         whole = self._place(jax.ShapeDtypeStruct((), bool))
         donated = [any(x.donated for x in jax.tree.leaves(each)) for each in traced.args_info[0]]
         placed = jax.jit(
@@ -74,16 +86,29 @@ class Programs:
             out_shardings=self._place(traced.out_info),
             donate_argnums=[place for place, lost in enumerate(donated) if lost],
         )
-        return placed.lower(*arguments).compile(COMPILER_OPTIONS)
+        return functools.partial(_compile, placed.lower(*arguments))
 
 
-def _rehearse(program: jax.stages.Compiled, arguments: tuple[Any, ...]) -> None:
-    """On a CPU, XLA builds its library kernels in a program's first run, which takes over a second."""
+def _signature(function: Any, arguments: tuple[Any, ...], static: dict[str, Hashable]) -> Hashable:
     leaves, structure = jax.tree.flatten(arguments)
-    donated = [info.donated for info in jax.tree.leaves(program.args_info)]
+    return function, structure, *static.items(), *((x.shape, x.dtype) for x in leaves)
+
+
+def _compile(lowered: jax.stages.Lowered, rehearsal: tuple[Any, ...] | None = None) -> jax.stages.Compiled:
+    program = lowered.compile(COMPILER_OPTIONS)
+    if rehearsal:
+        jax.block_until_ready(program(*rehearsal))
+    return program
+
+
+def _for_rehearsal(traced: jax.stages.Traced, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Arguments to spare. On a CPU, XLA builds library kernels in a first run, which takes over a second."""
+    leaves, structure = jax.tree.flatten(arguments)
+    donated = [info.donated for info in jax.tree.leaves(traced.args_info)]
     spent = sum(x.size * x.dtype.itemsize for x, lost in zip(leaves, donated, strict=True) if lost)
-    if hardware.on_cpu() and 0 < spent <= _LARGEST_REHEARSAL:
-        copies = [
-            jax.device_put(x, may_alias=False) if lost else x for x, lost in zip(leaves, donated, strict=True)
-        ]
-        jax.block_until_ready(program(*jax.tree.unflatten(structure, copies)))
+    if not (hardware.on_cpu() and 0 < spent <= _LARGEST_REHEARSAL):
+        return None
+    copies = (
+        jax.device_put(x, may_alias=False) if lost else x for x, lost in zip(leaves, donated, strict=True)
+    )
+    return jax.tree.unflatten(structure, copies)

@@ -1,9 +1,11 @@
 """Holds a batch's state on the device, and runs compiled programs on it."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +25,8 @@ from tts_jax.runtime.programs import Programs
 from tts_jax.runtime.request import Request
 from tts_jax.sampling import Sampling
 from tts_jax.text.tokenizer import shared_prefix
+
+_Answer = TypeVar("_Answer")
 
 
 class Setup(NamedTuple):
@@ -103,22 +107,21 @@ class Worker:
         alone = self._extend(alone, index, request.tokens[kept:], adapted)
         self.state = run(entry_points.put_row, self.state, index, alone) if self._size > 1 else alone
 
+    def preparing(self, work: Work) -> contextlib.AbstractContextManager[None]:
+        """Compiles `work` while the block runs."""
+        arguments = self._arguments(work, np.zeros(self._size, bool), 0)
+        return self._program(self._programs.meanwhile, work, arguments)
+
     def rounds(self, work: Work, ended: Bool[np.ndarray, " B"], min_gain: float) -> Rounds:
-        resting = None
         if work.shape:
             self._catch_up(work.adapted)
-        elif not self._decoder.drafter.taps:
-            # Its state stays out of the program, which is then the one of plain decoding.
-            resting, self.state = self.state.drafter, self.state._replace(drafter=None)
-            self._unread += work.rounds * (resting is not None)
-
-        arguments = (self._weights, self.state, self._served(work.adapted), ended, np.float32(min_gain))
+        arguments = self._arguments(work, ended, min_gain)
         if work not in self._ready:
-            purpose = f"{_describe(work)} for up to {self.capacity} tokens"
-            decoder = self._decoder_for(work)
-            self._ready[work] = self._programs.get(purpose, entry_points.rounds, *arguments, decoder=decoder)
+            self._ready[work] = self._program(self._programs.get, work, arguments)
         state, rounds = self._ready[work](*arguments)
-        self.state = state if resting is None else state._replace(drafter=resting)
+        if self._rests(work) and self.state.drafter is not None:
+            state, self._unread = state._replace(drafter=self.state.drafter), self._unread + work.rounds
+        self.state = state
         if rounds.examples is not None:
             self._examples.append((rounds.examples, ~ended))
         return rounds._replace(examples=None)
@@ -160,6 +163,18 @@ class Worker:
             )
             alone = self._call("prefill", entry_points.extend, alone, adapted, row, padded, counts)
         return alone
+
+    def _rests(self, work: Work) -> bool:
+        """Whether the drafter's state stays out of the program, which is then that of plain decoding."""
+        return not (work.shape or self._decoder.drafter.taps)
+
+    def _arguments(self, work: Work, ended: Bool[np.ndarray, " B"], min_gain: float) -> tuple[Any, ...]:
+        state = self.state._replace(drafter=None) if self._rests(work) else self.state
+        return self._weights, state, self._served(work.adapted), ended, np.float32(min_gain)
+
+    def _program(self, ask: Callable[..., _Answer], work: Work, arguments: tuple[Any, ...]) -> _Answer:
+        purpose = f"{_describe(work)} for up to {self.capacity} tokens"
+        return ask(purpose, entry_points.rounds, *arguments, decoder=self._decoder_for(work))
 
     def _decoder_for(self, work: Work) -> Decoder:
         decoder = self._decoder if work.adapted else self._frozen
