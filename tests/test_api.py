@@ -44,7 +44,7 @@ def test_a_new_prompt_seed_temperature_or_cap_compiles_nothing(engine, compilati
 @pytest.mark.parametrize("device", ["cpu", "accelerator"])
 def test_batches_stay_right_while_the_cache_grows(device, engine, monkeypatch):
     if device == "accelerator":
-        monkeypatch.setattr(defaults, "for_device", lambda dtype, on_cpu: defaults.DeviceDefaults())
+        monkeypatch.setattr(defaults, "for_device", lambda dtype, on_cpu, int8: defaults.DeviceDefaults())
     prompts = ["a", "long " * 90, "xyz"]
     results = engine.replace(batch_size=2, adapt="on" if device == "accelerator" else "off").generate(
         prompts, max_tokens=120, **ENDLESS
@@ -53,6 +53,12 @@ def test_batches_stay_right_while_the_cache_grows(device, engine, monkeypatch):
         assert (result.id, len(result.token_ids), result.finish_reason) == (place, 120, "length")
         assert (result.stats.updates > 0) == (device == "accelerator")
         reference.assert_greedy(tiny.model(), list(prompt.encode()), result.token_ids)
+
+
+def test_a_long_prompt_is_read_right_in_wide_pieces(engine):
+    prompt = "".join(map(str, range(330)))
+    result = engine.generate(prompt, max_tokens=20, **ENDLESS)
+    reference.assert_greedy(tiny.model(), list(prompt.encode()), result.token_ids)
 
 
 @pytest.mark.parametrize("top_k", [0, pytest.param(20, marks=pytest.mark.full)])

@@ -21,16 +21,18 @@ def test_every_cpu_kernel_gives_the_plain_product(rows, has_instructions, monkey
     np.testing.assert_allclose(result, inputs.astype(float) @ weight.astype(float).T, atol=1e-3)
 
 
-@pytest.mark.parametrize("rows", [1, 4, 5, 40])
+@pytest.mark.parametrize(("rows", "width"), [(1, 6144), (4, 1536), (1, 8192), (5, 8192), (40, 8192)])
 @pytest.mark.parametrize("inputs", ["with an outlier", "worst for overflow", "zero"])
-def test_every_int8_kernel_gives_the_plain_product(rows, inputs):
+def test_every_int8_kernel_gives_the_plain_product(rows, width, inputs):
+    """One loop, digits, and widening, which rounds its inputs as a bfloat16 matrix does."""
     rng = np.random.default_rng(0)
-    weight = Quantised.of(rng.choice([-1.0, 1.0], (24, 8192)))
+    weight = Quantised.of(rng.choice([-1.0, 1.0], (24, width)))
     values = {
-        "with an outlier": rng.standard_normal((rows, 8192)) + 100 * (np.arange(8192) == 7),
+        "with an outlier": rng.standard_normal((rows, width)) + 100 * (np.arange(width) == 7),
         "worst for overflow": np.sign(weight.values[:1]).repeat(rows, axis=0),
-        "zero": np.zeros((rows, 8192)),
+        "zero": np.zeros((rows, width)),
     }[inputs].astype(np.float32)
+    values = values.astype(jnp.bfloat16).astype(np.float32) if rows > 32 else values
     expected = values @ np.asarray(weight.values * weight.scales).T
     np.testing.assert_allclose(jax.jit(project)(values[None], weight)[0], expected, atol=0.4, rtol=1e-3)
 

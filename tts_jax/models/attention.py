@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from tts_jax.models.block import Block
 from tts_jax.models.cache import KeyValues
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.layers import Linear, RMSNorm, join_heads, split_heads
-from tts_jax.models.matmul import against_keys, contract
+from tts_jax.models.matmul import precision_of
 from tts_jax.models.rope import Rotation
+from tts_jax.models.softmax import Source, attend
 
 
 class Attention(nnx.Module):
@@ -37,14 +38,15 @@ class Attention(nnx.Module):
         cached: KeyValues,
         block: Block,
         rotate: Rotation,
-        *earlier: tuple[KeyValues, Bool[Array, "B N M"]],
+        *earlier: Source,
     ) -> tuple[Float[Array, "B N H"], KeyValues]:
         """Attends to the cache, the block, and any `earlier` entries that are kept apart from both."""
         projected = split_heads(self.q_proj(inputs), self.head_dim * (1 + self.gated))
         queries, gates = jnp.split(projected, [self.head_dim], axis=-1)
         queries = rotate(self.q_norm(queries) if self.q_norm else queries)
         fresh = self.entries(inputs, rotate, cached.keys.dtype)
-        mixed = attend(queries, (cached, block.sees_cache), (fresh, block.sees_block), *earlier)
+        sources = ((cached, block.sees_cache), (fresh, block.sees_block), *earlier)
+        mixed = attend(queries, sources, precision_of(self.k_proj.weight.get_value()))
         outputs = self.o_proj(join_heads(mixed * jax.nn.sigmoid(gates) if self.gated else mixed))
         return outputs, _after(outputs, fresh)
 
@@ -62,28 +64,3 @@ def _after(outputs: Float[Array, "B N H"], fresh: KeyValues) -> KeyValues:
     """
     spoiled = jnp.isnan(outputs[:, None, :, :1])
     return jax.tree.map(lambda entries: jnp.where(spoiled, jnp.nan, entries), fresh)
-
-
-def attend(
-    queries: Float[Array, "B heads N D"], *sources: tuple[KeyValues, Bool[Array, "B N T"]]
-) -> Float[Array, "B heads N D"]:
-    """One softmax across several masked sources, which are never copied into one array."""
-    batch, heads, size, head_dim = queries.shape
-    groups = sources[0][0].keys.shape[1]
-    grouped = queries.reshape(batch, groups, -1, head_dim) * head_dim**-0.5
-    scores = [
-        jnp.where(
-            jnp.tile(visible, (1, heads // groups, 1))[:, None],
-            against_keys(grouped, source.keys),
-            -jnp.inf,
-        )
-        for source, visible in sources
-    ]
-    highest = jnp.stack([part.max(-1, keepdims=True) for part in scores]).max(0)
-    weights = [jnp.exp(part - jax.lax.stop_gradient(highest)) for part in scores]
-    mixed = sum(
-        contract("bgnt,bgtd->bgnd", part, source.values)
-        for part, (source, _) in zip(weights, sources, strict=True)
-    )
-    total = sum(part.sum(-1, keepdims=True) for part in weights)
-    return jnp.reshape(mixed / total, (batch, heads, size, head_dim))

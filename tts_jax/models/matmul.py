@@ -11,8 +11,10 @@ from tts_jax import hardware
 
 _Weight = TypeVar("_Weight")
 
-# With more, the loop runs out of registers.
-_ROWS_IN_ONE_LOOP = 4
+# With more rows, one loop runs out of registers; with more numbers in them, out of the first cache.
+_ROWS_IN_ONE_LOOP, _NUMBERS_IN_ONE_LOOP = 4, 6144
+# With more, the time goes to multiplying, which a CPU does faster in bfloat16.
+_ROWS_AS_DIGITS = 32
 
 
 class Quantised(NamedTuple):
@@ -75,6 +77,14 @@ def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N
     return outputs.reshape(*inputs.shape[:-1], -1)
 
 
+def precision_of(weight: Matrix) -> DTypeLike:
+    if isinstance(weight, LowRank):
+        return precision_of(weight.base)
+    if isinstance(weight, Quantised):
+        return jnp.bfloat16
+    return (weight.scales if isinstance(weight, BlockScaled) else weight).dtype
+
+
 def tied(weight: _Weight, inputs: Array) -> _Weight:
     """Keeps XLA from widening a whole matrix ahead of a loop, or once for all of its uses."""
     return jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(inputs)))[0]
@@ -88,7 +98,8 @@ def against_keys(queries: Float[Array, "B G N D"], keys: Float[Array, "B G T D"]
         """The CPU's kernel repacks its right operand."""
         return jax.lax.optimization_barrier(contract("bgtd,bgnd->bgtn", keys, queries.astype(keys.dtype))).mT
 
-    return jax.lax.platform_dependent(cpu=keys_first if keys.size >= 2**19 else plain, default=plain)
+    pays = keys.size >= 2**19 and queries.shape[2] < 64
+    return jax.lax.platform_dependent(cpu=keys_first if pays else plain, default=plain)
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
@@ -105,13 +116,20 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
 
 @jax.custom_vjp
 def _integer_product(rows: Float[Array, "R in"], weight: Quantised) -> Float[Array, "R out"]:
-    on_cpu = _product_in_one_loop if len(rows) <= _ROWS_IN_ONE_LOOP else _product_of_digits
-    return jax.lax.platform_dependent(rows, weight, cpu=on_cpu, default=_widened_product)
+    return jax.lax.platform_dependent(rows, weight, cpu=_cpu_integer_product, default=_widened_product)
+
+
+def _cpu_integer_product(rows: Array, weight: Quantised) -> Array:
+    if len(rows) <= _ROWS_IN_ONE_LOOP and rows.size <= _NUMBERS_IN_ONE_LOOP:
+        return _product_in_one_loop(rows, weight)
+    if len(rows) > _ROWS_AS_DIGITS and hardware.cpu_multiplies_bfloat16():
+        return _widened_product(rows, tied(weight, rows))
+    return _product_of_digits(rows, weight)
 
 
 def _widened_product(rows: Array, weight: Quantised) -> Array:
     """An accelerator widens the values as it reads them."""
-    return _plain_product(rows, weight.values.astype(jnp.bfloat16)) * weight.scales.T
+    return _product(rows, weight.values.astype(jnp.bfloat16)) * weight.scales.T
 
 
 def _product_in_one_loop(rows: Array, weight: Quantised) -> Array:
@@ -180,7 +198,7 @@ def _cpu_product(rows: Array, weight: Array) -> Array:
 
 
 def _library_product(rows: Array, weight: Array, result: DTypeLike) -> Array:
-    if rows.shape[1] >= 768 and len(rows) <= 128 and hardware.cpu_multiplies_bfloat16():
+    if rows.shape[1] >= 768 and len(rows) <= 64 and hardware.cpu_multiplies_bfloat16():
         # The kernel repacks its right operand on every call, so the small one goes there. The
         # barrier keeps XLA from swapping them back.
         transposed = jnp.einsum("oi,ri->or", weight, rows, preferred_element_type=result)

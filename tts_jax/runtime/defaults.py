@@ -41,6 +41,7 @@ class DeviceDefaults(NamedTuple):
         patience: The rounds before "auto" tries to train a drafter that is doing well.
         batch_size: The most prompts to decode at once, on each device of the data axis.
         prefill_chunk: The prompt tokens read in one pass.
+        long_prefill_chunk: The same for a prompt of more than twice so many.
         runs_ahead: Whether the host reads S rounds while the device runs the next S. On a CPU the
             two would only compete, so it reads each round before the next.
     """
@@ -58,6 +59,7 @@ class DeviceDefaults(NamedTuple):
     patience: int = 64
     batch_size: int = 32
     prefill_chunk: int = 512
+    long_prefill_chunk: int = 512
     runs_ahead: bool = True
 
     def nodes(self, rows: int) -> int:
@@ -75,16 +77,17 @@ _CPU = DeviceDefaults(
     patience=1024,
     batch_size=16,
     prefill_chunk=64,
+    long_prefill_chunk=256,
     runs_ahead=False,
 )
 
 
-def for_device(dtype: str, on_cpu: bool) -> DeviceDefaults:
+def for_device(dtype: str, on_cpu: bool, int8: bool) -> DeviceDefaults:
     if not on_cpu:
         return DeviceDefaults()
     if dtype == "float32":
         return _CPU._replace(int8_drafter=False)
-    return _CPU._replace(free_rows=16) if hardware.cpu_multiplies_bfloat16() else _CPU
+    return _CPU._replace(free_rows=16) if hardware.cpu_multiplies_bfloat16() and not int8 else _CPU
 
 
 def dtype_for(stored: str | None, on_cpu: bool) -> str:

@@ -33,7 +33,7 @@ class Pair:
         self.target = self._open(options.model)
         model = self.target.language_model
         self.dtype = options.dtype or defaults.dtype_for(self.target.stored_dtype, on_cpu)
-        self.device = defaults.for_device(self.dtype, on_cpu)
+        self.device = defaults.for_device(self.dtype, on_cpu, int8=bool(options.quantize))
         if options.quantize and model.config.weight_block_size:
             raise InputError(f"{self.target.name} is in FP8 already; leave out --quantize")
 

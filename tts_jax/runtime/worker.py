@@ -66,7 +66,7 @@ class Worker:
     ) -> None:
         self._decoder, menu, self._weights, self._programs, device = setup
         self._frozen = dataclasses.replace(self._decoder, learner=None)
-        self._size, self._width = size, device.prefill_chunk
+        self._size, self._width, self._long_width = size, device.prefill_chunk, device.long_prefill_chunk
         self._examples: collections.deque[tuple[Examples, Bool[np.ndarray, " B"]]] = collections.deque(
             maxlen=menu.stride // menu.chunk
         )
@@ -155,12 +155,10 @@ class Worker:
         return snapshot if snapshot and snapshot.length <= shared else (0, None)
 
     def _extend(self, alone: State, row: np.int32, tokens: Int[np.ndarray, " P"], adapted: bool) -> State:
-        for start in range(0, len(tokens), self._width):
-            piece = tokens[start : start + self._width]
-            padded, counts = (
-                np.pad(piece, (0, self._width - len(piece)))[None],
-                np.array([len(piece)], np.int32),
-            )
+        width = self._long_width if len(tokens) > 2 * self._long_width else self._width
+        for start in range(0, len(tokens), width):
+            piece = tokens[start : start + width]
+            padded, counts = np.pad(piece, (0, width - len(piece)))[None], np.array([len(piece)], np.int32)
             alone = self._call("prefill", entry_points.extend, alone, adapted, row, padded, counts)
         return alone
 
