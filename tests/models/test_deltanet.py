@@ -6,7 +6,10 @@ from tts_jax.models import deltanet
 
 
 @pytest.mark.parametrize("solve", [deltanet._solve, deltanet._solve_by_halves])
-def test_each_devices_solver_reads_only_below_the_diagonal(solve):
-    matrix, right = np.random.default_rng(0).uniform(-0.3, 0.3, (2, 1, 2, 37, 37)).astype(np.float32)
-    expected = np.linalg.solve(np.eye(37) + np.tril(matrix, -1), right)
+@pytest.mark.parametrize(("size", "largest"), [(37, 0.3), (131, 0.15)])
+def test_each_devices_solver_reads_only_below_the_diagonal(solve, size, largest):
+    matrix, right = (
+        np.random.default_rng(0).uniform(-largest, largest, (2, 1, 2, size, size)).astype(np.float32)
+    )
+    expected = np.linalg.solve(np.eye(size) + np.tril(matrix, -1), right)
     np.testing.assert_allclose(jax.jit(solve)(matrix, right), expected, atol=1e-5)

@@ -13,6 +13,9 @@ from tts_jax.models.config import DeltaNetConfig, ModelConfig
 from tts_jax.models.layers import Linear, RMSNorm, join_heads, split_heads
 from tts_jax.models.matmul import contract
 
+# Inverting takes N³ log N, so a larger system is solved one half after the other.
+_LARGEST_INVERSE = 64
+
 
 class DeltaNet(nnx.Module):
     """Queries, keys and values have tensors of their own, so that each can be split by head."""
@@ -100,6 +103,11 @@ def _solve(lower: Float[Array, "B heads N N"], right: Float[Array, "B heads N Dv
 def _solve_by_halves(lower: Float[Array, "B heads N N"], right: Float[Array, "B heads N Dv"]) -> Array:
     """Inverts diagonal blocks of 2, 4, 8 and so on. LAPACK's solver can deadlock a CPU's devices."""
     places, product = np.arange(lower.shape[-1]), functools.partial(contract, "bhij,bhjk->bhik")
+    if places.size > _LARGEST_INVERSE:
+        half = places.size // 2
+        first = _solve_by_halves(lower[..., :half, :half], right[:, :, :half])
+        rest = right[:, :, half:] - product(lower[..., half:, :half], first)
+        return jnp.concatenate([first, _solve_by_halves(lower[..., half:, half:], rest)], axis=2)
     inverse = jnp.broadcast_to(jnp.eye(places.size), lower.shape)
     for level in range((places.size - 1).bit_length()):
         halves = places >> level
