@@ -100,6 +100,7 @@ def test_sets_are_pooled_updates_are_spread_and_only_what_varies_is_swept():
     rows = figures.summarise(arms, answers, {"a, stride 2": Phases(1, 2, 3, 8)})
     assert (rows[-1].prompts, rows[-1].phases) == ("all", (1, 2, 3, 2))
     assert rows[-1].tokens_per_second == pytest.approx((4, 8 / 3, 8))
+    assert (f"{rows[0].tokens_per_second:.0f}", rows[0].flat()["tokens_per_second_low"]) == ("8", None)
     assert list(plots.draw(arms, rows, answers)) == ["acceptance", "speed", "phases", "stride"]
 
 

@@ -21,8 +21,13 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    def reported(self) -> tuple[float, float | None, float | None]:
+        """Resampling one prompt gives no spread, which is not certainty."""
+        return self if self.low < self.high else (self.value, None, None)
+
     def __format__(self, spec: str) -> str:
-        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+        value, low, high = self.reported()
+        return f"{value:{spec}}" + ("" if low is None else f" ({low:{spec}} to {high:{spec}})")
 
 
 class Row(NamedTuple):
@@ -58,7 +63,8 @@ class Row(NamedTuple):
                     f"{phase}_seconds_per_round": cell and getattr(cell, phase) for phase in Phases._fields
                 }
             elif isinstance(cell, Estimate) or name == "gain":
-                cells |= zip((name, f"{name}_low", f"{name}_high"), cell or [None] * 3, strict=True)
+                figures = cell.reported() if cell else [None] * 3
+                cells |= zip((name, f"{name}_low", f"{name}_high"), figures, strict=True)
             else:
                 cells[name] = cell
         return cells
