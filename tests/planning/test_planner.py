@@ -108,6 +108,11 @@ def test_unlucky_first_rounds_seldom_deny_a_poor_drafter_its_trial():
     assert sum(updates(machine.run(LEARNING, 256, seed=seed)[1]) > 0 for seed in range(50)) >= 40
 
 
+def test_a_lucky_hit_seldom_earns_a_useless_drafter_a_trial():
+    machine = Machine(lambda *_: 0.03)
+    assert sum(updates(machine.run(LEARNING, 256, seed=seed)[1]) > 0 for seed in range(200)) <= 25
+
+
 def test_unlucky_first_rounds_seldom_send_a_fair_drafter_to_training():
     machine = Machine(lambda *_: 0.6)
     assert sum(updates(machine.run(LEARNING, 256, seed=seed)[1]) > 0 for seed in range(50)) <= 5

@@ -35,8 +35,8 @@ class Forecast(NamedTuple):
         return self._replace(hits=self.hits * factor)
 
     def at_best(self) -> Self:
-        """With two standard errors more hits. A drafter that has had none gains nothing by it."""
-        return self._replace(hits=self.hits + 2 * min(self.hits, self.hits**0.5))
+        """With two standard errors more hits. The first earns none, as a useless drafter has one too."""
+        return self._replace(hits=self.hits + 2 * max(self.hits - 1, 0) ** 0.5)
 
     def scaled(self, weight: float) -> Self:
         return type(self)(*(weight * each for each in self))

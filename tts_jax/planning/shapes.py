@@ -14,8 +14,8 @@ _CLEAR_LEAD = 1.15
 # The forecast is rough, so a shape is not left for one that promises less than this.
 _LEAD = 1.05
 
-# The share of plain decoding's time that goes to probing. Each probe in vain doubles the rest before
-# the next, until it is long.
+# The share of plain decoding's time that goes to probing. Every third probe in vain doubles the rest
+# before the next, until it is long.
 _PROBING = 0.02
 _SHORTEST_REST, _LONG_REST = 8, 160
 
@@ -65,10 +65,10 @@ class Shapes:
         else:
             waste = forecast.seconds_per_round(self.shape, self.cost(adapted)) / self._plain - 1
             rest = max(self._menu.chunk * waste / _PROBING, _SHORTEST_REST)
-            if self._plain_rounds < max(rest, min(rest * 2**self._probes, _LONG_REST)):
+            if self._plain_rounds < max(rest, min(rest * 2 ** (self._probes // 3), _LONG_REST)):
                 self._plain_rounds += self._menu.chunk
                 return False
-            self._probes = min(self._probes + 1, 8)
+            self._probes = min(self._probes + 1, 24)
         self._plain_rounds = 0
         return True
 
