@@ -49,6 +49,13 @@ def test_greedy_text_is_that_of_one_device_while_adapting(mesh, scope, hybrid):
 
 
 @pytest.mark.full
+def test_a_long_prompt_is_read_right_on_a_mesh(hybrid):
+    engine, prompt = tts_jax.load(hybrid.folder, mesh="tensor=4,expert=2"), "".join(map(str, range(250)))
+    result = engine.generate(prompt, raw=True, temperature=0, max_tokens=12, ignore_eos=True)
+    reference.assert_greedy(hybrid.built, list(prompt.encode()), result.token_ids)
+
+
+@pytest.mark.full
 def test_an_adapter_learned_on_a_mesh_is_that_of_one_device(hybrid, tmp_path):
     def learned(mesh):
         engine = tts_jax.load(hybrid.folder, mesh=mesh, adapt="on", drafts=1, draft_length=2, stride=2)

@@ -31,6 +31,13 @@ def test_tiles_give_plain_attention(spans, dtype, tolerance):
     np.testing.assert_allclose(result, reference(*given), atol=tolerance)
 
 
+def test_a_query_may_see_late_slots_alone():
+    queries, sources = inputs(1024, [(600, 700), (9,)])
+    sources[1][1][0] = False
+    result = softmax.attend(queries, sources, jnp.float32)
+    np.testing.assert_allclose(result, reference(queries, sources), atol=1e-5)
+
+
 def test_tiles_past_the_visible_slots_are_not_read():
     queries, sources = inputs(1024, [(256,), (9,)])
     expected = reference(queries, sources)

@@ -31,7 +31,7 @@ def main(
 ) -> None:
     """Faster generation from large language models, with the same output."""
     quieten_libraries()
-    # Importing and tracing make a million lasting objects, which Python would search again and again.
+    # Importing and tracing make many lasting objects, which Python would search again and again.
     gc.set_threshold(100_000)
 
 

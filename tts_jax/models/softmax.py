@@ -55,7 +55,9 @@ def in_tiles(dtype: DTypeLike, queries: Float[Array, "B heads N D"], sources: tu
         return _sums(grouped, ((entries, tile(visible & (slots >= index * size))),), sums)
 
     tiles = jnp.where(visible, slots // size + 1, 0).max()
-    sums = jax.lax.fori_loop(0, tiles, add_tile, _sums(grouped, sources[1:]))
+    # A finite start, for a query that sees the cache alone.
+    nothing = _Sums(*jnp.array([jnp.finfo(jnp.float32).min, 0, 0]))
+    sums = jax.lax.fori_loop(0, tiles, add_tile, _sums(grouped, sources[1:], nothing))
     return (sums.values / sums.weights).reshape(queries.shape)
 
 

@@ -26,7 +26,7 @@ from tts_jax.runtime.request import Request
 from tts_jax.sampling import Sampling
 from tts_jax.text.tokenizer import shared_prefix
 
-_Answer = TypeVar("_Answer")
+_Given = TypeVar("_Given")
 
 
 class Setup(NamedTuple):
@@ -170,7 +170,7 @@ class Worker:
         state = self.state._replace(drafter=None) if self._rests(work) else self.state
         return self._weights, state, self._served(work.adapted), ended, np.float32(min_gain)
 
-    def _program(self, ask: Callable[..., _Answer], work: Work, arguments: tuple[Any, ...]) -> _Answer:
+    def _program(self, ask: Callable[..., _Given], work: Work, arguments: tuple[Any, ...]) -> _Given:
         purpose = f"{_describe(work)} for up to {self.capacity} tokens"
         return ask(purpose, entry_points.rounds, *arguments, decoder=self._decoder_for(work))
 
