@@ -63,7 +63,8 @@ def _by_position(arms: Sequence[str], measurements: Sequence[Measurement]) -> Fi
 
 def _speed_ups(rows: Sequence[Row]) -> Figure:
     figure = Figure(figsize=(9, 1 + 0.3 * len(rows)), layout="constrained")
-    axes = figure.add_subplot(xlabel="Speed over plain decoding, with 95% intervals", yinverted=True)
+    axes = figure.add_subplot(xlabel="Speed over plain decoding, with 95% intervals")
+    axes.invert_yaxis()
     for place, row in enumerate(rows):
         axes.barh(place, row.speed_up.value, color="tab:red" if row.speed_up.value < 1 else "tab:blue")
         axes.plot(row.speed_up[1:], (place, place), color="black", linestyle="-")
@@ -74,7 +75,8 @@ def _speed_ups(rows: Sequence[Row]) -> Figure:
 
 def _phases(arms: dict[str, Phases]) -> Figure:
     figure = Figure(figsize=(9, 1.4 + 0.3 * len(arms)), layout="constrained")
-    axes = figure.add_subplot(xlabel="Milliseconds per round", yinverted=True)
+    axes = figure.add_subplot(xlabel="Milliseconds per round")
+    axes.invert_yaxis()
     for place, name in enumerate(Phases._fields):
         widths, starts = zip(*((1e3 * x[place], 1e3 * sum(x[:place])) for x in arms.values()), strict=True)
         axes.barh(list(arms), widths, left=starts, label=name)
