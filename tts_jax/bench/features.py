@@ -60,10 +60,7 @@ class Features:
             if config.get("mtp_num_hidden_layers"):
                 engines["mtp"] = self._random(name, config, drafter="mtp", **_FIXED)
         for kind, engine in engines.items():
-            ours, plain = (
-                _round(engine),
-                _round(engine.replace(drafter="none")),
-            )
+            ours, plain = _round(engine), _round(engine.replace(drafter="none"))
             yield _row(f"{kind}: a round of 1 × 7", ours, "a plain step", plain)
 
     def rules(self) -> Rows:

@@ -72,7 +72,8 @@ def project(inputs: Float[Array, "B N in"], weight: Matrix) -> Float[Array, "B N
         return project(inputs, weight.base) + correction.reshape(*inputs.shape[:-1], -1)
     rows = inputs.reshape(-1, inputs.shape[-1])
     if isinstance(weight, BlockScaled):
-        weight = tied(weight, rows).widened()
+        scales = jax.lax.platform_dependent(rows, weight.scales, cpu=_after, default=lambda _, same: same)
+        weight = tied(weight._replace(scales=scales), rows).widened()
     outputs = _integer_product(rows, weight) if isinstance(weight, Quantised) else _product(rows, weight)
     return outputs.reshape(*inputs.shape[:-1], -1)
 
@@ -88,6 +89,11 @@ def precision_of(weight: Matrix) -> DTypeLike:
 def tied(weight: _Weight, inputs: Array) -> _Weight:
     """Keeps XLA from widening a whole matrix ahead of a loop, or once for all of its uses."""
     return jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(inputs)))[0]
+
+
+def _after(rows: Float[Array, "R in"], values: Array) -> Array:
+    """The same values, unless `rows` starts with NaN. A barrier alone lets XLA widen all matrices at once."""
+    return values * jnp.where(jnp.isnan(rows[0, 0]), 0, 1).astype(values.dtype)
 
 
 def against_keys(queries: Float[Array, "B G N D"], keys: Float[Array, "B G T D"]) -> Float[Array, "B G N T"]:
@@ -123,7 +129,7 @@ def _cpu_integer_product(rows: Array, weight: Quantised) -> Array:
     if len(rows) <= _ROWS_IN_ONE_LOOP and rows.size <= _NUMBERS_IN_ONE_LOOP:
         return _product_in_one_loop(rows, weight)
     if len(rows) > _ROWS_AS_DIGITS and hardware.cpu_multiplies_bfloat16():
-        return _widened_product(rows, tied(weight, rows))
+        return _widened_product(rows, weight._replace(values=_after(rows, weight.values)))
     return _product_of_digits(rows, weight)
 
 
