@@ -26,7 +26,7 @@ _CONTEXT, _CONTEXT_WITH_EXPERTS, _TINY_CONTEXT = 8192, 1024, 256
 _TINY_TESTS = (
     "tests/ops/test_attention.py::test_every_form_agrees_through_xla",
     "tests/models/test_parity.py::test_a_vision_language_checkpoint",
-    "tests/engine/test_law.py::test_gbv_is_exact",
+    "tests/decoding/test_law.py::test_gbv_is_exact",
 )
 
 
@@ -90,8 +90,8 @@ def _work(part: str, output: Path, tiny: bool, send: Send) -> None:
 
 
 def _describe_device(tiny: bool, send: Send) -> None:
-    from tts_jax import hardware
     from tts_jax.bench import report
+    from tts_jax.loading import hardware
 
     if hardware.on_cpu() and not tiny:
         raise InputError("JAX found no GPU or TPU; install its plugin, or rehearse with --tiny")

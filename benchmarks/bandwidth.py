@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tts_jax import hardware
 from tts_jax.bench.timing import timed
+from tts_jax.loading import hardware
 
 _BYTES = 2**31
 _WIDTH = 4096

@@ -15,10 +15,11 @@ import typer
 from benchmarks import rounds, shapes, tables
 from benchmarks.bandwidth import Bandwidth
 from benchmarks.tables import Rows
-from tts_jax import DeviceMemoryError, Engine, Sampling, State, hardware
+from tts_jax import DeviceMemoryError, Engine, Sampling, State
 from tts_jax.bench import phases, stand_ins
 from tts_jax.bench.timing import timed
 from tts_jax.cli import allocator
+from tts_jax.loading import hardware
 from tts_jax.options import GenerationOptions
 
 _TOKENS, _PROFILED_TOKENS = 160, 20

@@ -16,8 +16,8 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.tables import Positive, Rows
 from tts_jax import Engine
 from tts_jax.bench.grid import OWN_PROMPTS
+from tts_jax.jobs.prompts import Record, read_prompts
 from tts_jax.options import DEFAULT_MODEL, GenerationOptions
-from tts_jax.text.prompts import Record, read_prompts
 
 _PEER_SETTINGS = ["plain", "assisted", "assisted, 5 drafts"]
 _WARM_UP_TOKENS = 24

@@ -15,9 +15,9 @@ from tts_jax.errors import Error
 FILES = (
     "tests/ops",
     "tests/models/test_parity.py",
-    "tests/engine/test_law.py",
+    "tests/decoding/test_law.py",
     "tests/verify",
-    "tests/test_sampling.py",
+    "tests/core/test_sampling.py",
     "tests/models/test_experts.py",
     "tests/models/test_deltanet.py",
 )

@@ -19,8 +19,8 @@ from benchmarks.tables import Rows
 from tts_jax import Engine
 from tts_jax.bench import stand_ins
 from tts_jax.bench.timing import median_seconds, timed
-from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.distill.students import student_config
+from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.options import DistillOptions
 from tts_jax.verify import RULES
 

@@ -21,14 +21,14 @@ from benchmarks import shapes, tables
 from benchmarks.tables import Rows
 from tts_jax import Sampling, Weights
 from tts_jax.bench import stand_ins
+from tts_jax.loading.pair import Pair
 from tts_jax.options import EngineOptions
 from tts_jax.planning.plan import Work
-from tts_jax.progress import silent
-from tts_jax.runtime import entry_points
-from tts_jax.runtime.pair import Pair
-from tts_jax.runtime.programs import Call, Programs
-from tts_jax.runtime.worker import Setup, Worker
-from tts_jax.storage import cache_folder
+from tts_jax.serving import entry_points
+from tts_jax.serving.programs import Call, Programs
+from tts_jax.serving.worker import Setup, Worker
+from tts_jax.system.progress import silent
+from tts_jax.system.storage import cache_folder
 
 _H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100"

@@ -12,10 +12,10 @@ import tts_jax
 from benchmarks import tables
 from benchmarks.tables import Positive, Rows
 from tts_jax.bench.grid import OWN_PROMPTS
+from tts_jax.jobs.prompts import read_prompts
 from tts_jax.models.block import Block
 from tts_jax.models.network import Tensors
 from tts_jax.options import DEFAULT_MODEL, GenerationOptions
-from tts_jax.text.prompts import read_prompts
 
 
 def measure(

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tts_jax.tree import Tree
+from tts_jax.core.tree import Tree
 from tts_jax.verify.base import ratio
 from tts_jax.verify.greedy_block import GreedyBlock
 

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tts_jax import verify
 from tts_jax.api import Engine
+from tts_jax.core.tree import Tree
 from tts_jax.drafters.base import Shape
+from tts_jax.jobs.prompts import Record
 from tts_jax.options import GenerationOptions
-from tts_jax.text.prompts import Record
-from tts_jax.tree import Tree
 from tts_jax.verify.greedy_block import Modifications
 
 Round = tuple[Tree, Float[Array, "N V"], Float[Array, "N V"]]

@@ -16,8 +16,8 @@ from benchmarks.tables import Positive, Rows
 from tts_jax import verify
 from tts_jax.bench.grid import OWN_PROMPTS
 from tts_jax.drafters.base import Shape
+from tts_jax.jobs.prompts import read_prompts
 from tts_jax.options import DEFAULT_MODEL, GenerationOptions
-from tts_jax.text.prompts import read_prompts
 from tts_jax.verify.greedy_block import Modifications
 
 _ONE_DRAFT = ("plain", "token, one draft", "spectr-gbv, one draft", "gbv")

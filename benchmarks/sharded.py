@@ -12,13 +12,13 @@ import jax
 
 from benchmarks import shapes, tables
 from benchmarks.tables import Positive, Rows
-from tts_jax import Sampling, Weights, hardware, shardings
+from tts_jax import Sampling, Weights, shardings
 from tts_jax.bench import stand_ins
 from tts_jax.errors import validated
+from tts_jax.loading import hardware, meshes
+from tts_jax.loading.footprint import Budget
+from tts_jax.loading.pair import Pair
 from tts_jax.options import EngineOptions, MeshShape
-from tts_jax.runtime import meshes
-from tts_jax.runtime.footprint import Budget
-from tts_jax.runtime.pair import Pair
 
 _SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95).shortlisted()
 _COLLECTIVE = re.compile(

@@ -16,8 +16,8 @@ from benchmarks import peer, processes, tables
 from benchmarks.tables import PeerDtype, Positive, Rows
 from tts_jax.bench.grid import OWN_PROMPTS
 from tts_jax.bench.timing import timed
+from tts_jax.jobs.prompts import read_prompts
 from tts_jax.options import DEFAULT_MODEL
-from tts_jax.text.prompts import read_prompts
 
 _PARTS = ["first-token", "pause", "prefill"]
 _QUESTION = "Why is the sky blue?"

@@ -8,7 +8,7 @@ import typer
 from benchmarks import processes, tables
 from benchmarks.tables import PeerDtype, Positive, Rows
 from tts_jax.bench.grid import OWN_PROMPTS
-from tts_jax.text.prompts import read_prompts
+from tts_jax.jobs.prompts import read_prompts
 
 
 def measure(

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from tests.support import qwen, tiny
-from tts_jax import hardware
+from tts_jax.loading import defaults, hardware
 from tts_jax.planning.plan import Cost
-from tts_jax.runtime import defaults
-from tts_jax.runtime.cost_table import CostTable
+from tts_jax.serving.cost_table import CostTable
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

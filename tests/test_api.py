@@ -10,9 +10,9 @@ import transformers
 import tts_jax
 from tests.support import reference, tiny
 from tts_jax.api import Engine
+from tts_jax.jobs.prompts import Record
+from tts_jax.loading import defaults
 from tts_jax.options import EngineOptions, GenerationOptions
-from tts_jax.runtime import defaults
-from tts_jax.text.prompts import Record
 
 RAW = {"raw": True, "temperature": 0}
 ENDLESS = {**RAW, "ignore_eos": True}

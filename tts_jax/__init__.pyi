@@ -2,22 +2,22 @@ from . import verify
 from .adapt.learner import Adapter, Learner, clipped_adam
 from .adapt.parameters import FullWeights, LoRA
 from .api import Engine, load
-from .chat import Chat
-from .checkpoints.checkpoint import load_drafter, load_model
-from .checkpoints.export import export
+from .core.sampling import Sampling
+from .core.tree import Tree
+from .decoding.compose import decoder
+from .decoding.decoder import Decoder
+from .decoding.rollout import Rollout, rollout
+from .decoding.state import RoundInfo, State, Status, StepInfo
 from .drafters.base import Weights
 from .drafters.model import ModelDrafter
 from .drafters.ngram import NgramDrafter
-from .engine.compose import decoder
-from .engine.decoder import Decoder
-from .engine.rollout import Rollout, rollout
-from .engine.state import RoundInfo, State, Status, StepInfo
 from .errors import CheckpointError, DeviceMemoryError, Error, InputError, NumericalError
+from .loading.checkpoint import load_drafter, load_model
+from .loading.export import export
 from .models.language_model import LanguageModel
 from .models.sharding import shardings
-from .runtime.answer import Result, Stats
-from .sampling import Sampling
-from .tree import Tree
+from .serving.answer import Result, Stats
+from .serving.chat import Chat
 
 __version__: str
 

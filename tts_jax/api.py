@@ -10,26 +10,26 @@ from typing import Any, overload
 import jax
 from jax.experimental import multihost_utils
 
-from tts_jax import hardware, hosts
 from tts_jax.adapt.parameters import FullWeights
-from tts_jax.chat import Chat
-from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.drafters.base import Weights
 from tts_jax.errors import InputError, validated
+from tts_jax.jobs.prompts import Record
+from tts_jax.loading import buckets, hardware, meshes
+from tts_jax.loading.checkpoint import Checkpoint
+from tts_jax.loading.footprint import Budget
+from tts_jax.loading.pair import Pair
 from tts_jax.models import sharding
 from tts_jax.ops.cpu import library
 from tts_jax.options import DEFAULT_MODEL, EngineOptions, GenerationOptions
-from tts_jax.progress import Progress, silent
-from tts_jax.runtime import buckets, meshes
-from tts_jax.runtime.answer import Result
-from tts_jax.runtime.executables import Executables
-from tts_jax.runtime.footprint import Budget
-from tts_jax.runtime.pair import Pair
-from tts_jax.runtime.programs import Programs, enable_persistent_cache
-from tts_jax.runtime.request import Request, Requests
-from tts_jax.runtime.run import Means, Run
-from tts_jax.runtime.worker import Setup
-from tts_jax.text.prompts import Record
+from tts_jax.serving.answer import Result
+from tts_jax.serving.chat import Chat
+from tts_jax.serving.executables import Executables
+from tts_jax.serving.programs import Programs, enable_persistent_cache
+from tts_jax.serving.request import Request, Requests
+from tts_jax.serving.run import Means, Run
+from tts_jax.serving.worker import Setup
+from tts_jax.system import hosts
+from tts_jax.system.progress import Progress, silent
 from tts_jax.text.tokenizer import Prompt, Tokenizer
 
 
@@ -159,7 +159,7 @@ class Engine:
 
     def save_adapter(self, folder: str | Path) -> None:
         """Writes what the drafter learned during the latest call or chat to a new folder."""
-        from tts_jax.checkpoints import adapters  # Orbax takes a second to import.
+        from tts_jax.loading import adapters  # Orbax takes a second to import.
 
         learner, drafter = self.decoder.learner, self.pair.drafter
         adapter = self._latest and self._latest.adapter

@@ -107,7 +107,7 @@ def test_a_command_is_measured_from_outside():
 
 def test_an_empty_cache_keeps_only_the_weights():
     script = (
-        "import json, jax, huggingface_hub.constants as hub, tts_jax.storage as ours;"
+        "import json, jax, huggingface_hub.constants as hub, tts_jax.system.storage as ours;"
         "programs = jax.config.jax_compilation_cache_dir;"
         "print(json.dumps([hub.HF_HUB_CACHE, ours.cache_folder().exists(), programs]))"
     )

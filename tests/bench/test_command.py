@@ -13,7 +13,7 @@ from tts_jax.bench.grid import expand
 from tts_jax.bench.measure import Benchmark, Measurement
 from tts_jax.bench.phases import Phases
 from tts_jax.cli.main import app
-from tts_jax.progress import silent
+from tts_jax.system.progress import silent
 
 NAME = "=1+$\\\\bad{$ <b>[red]\\u001b[2J"
 

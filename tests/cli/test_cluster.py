@@ -115,7 +115,7 @@ def test_a_fault_that_the_leader_finds_ends_both(launch):
 
 _NEIGHBOURS = """if True:
     import sys, jax
-    from tts_jax import hosts
+    from tts_jax.system import hosts
     from tts_jax.cli import cluster
     from tts_jax.cli.run_file import CommandOptions
 

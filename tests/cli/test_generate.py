@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 import tts_jax
 from tests.support import tiny
 from tts_jax.bench import grid
-from tts_jax.checkpoints.tensors import TensorFiles
 from tts_jax.cli import chat, run_file, terminal
 from tts_jax.cli.main import app
+from tts_jax.loading.tensors import TensorFiles
 
 ROOT = Path(__file__).parents[2]
 KEYS = {

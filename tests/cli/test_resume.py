@@ -19,7 +19,7 @@ from tts_jax import InputError
 from tts_jax.cli import results_file
 from tts_jax.cli.main import app
 from tts_jax.cli.run_file import resolve
-from tts_jax.runtime import defaults
+from tts_jax.loading import defaults
 
 COUNT = 120
 COMMAND = [sys.executable, "-c", "from tts_jax.cli.main import app; app()"]

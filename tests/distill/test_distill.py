@@ -14,14 +14,14 @@ from typer.testing import CliRunner
 import tts_jax
 from tests.cli.test_resume import COMMAND
 from tests.support import authors, reference, tiny
-from tts_jax.checkpoints.checkpoint import Checkpoint
-from tts_jax.checkpoints.tensors import TensorFiles
 from tts_jax.cli.main import app
 from tts_jax.distill import students, texts
 from tts_jax.distill.workspace import Workspace
+from tts_jax.jobs.prompts import Record
+from tts_jax.loading.checkpoint import Checkpoint
+from tts_jax.loading.tensors import TensorFiles
 from tts_jax.models.recognition import recognise
 from tts_jax.options import DistillOptions
-from tts_jax.text.prompts import Record
 
 SMALL = (
     "length = 48\nanswers = 256\nroots = 8\ndraft-length = 2\ndraft-vocabulary = 200\nlearning-rate = 5e-3\n"

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tts_jax import NgramDrafter
-from tts_jax.drafters.base import Order, Shape
-from tts_jax.transcript import Transcript
+from tts_jax.core.transcript import Transcript
+from tts_jax.drafters.base import DraftRequest, Shape
 
 
 @jax.jit
 def propose(tokens, length):
     transcript = Transcript(tokens[None], length[None], length[None])
-    order = Order(Shape(drafts=2, length=3, nodes=6), 4, 0, jnp.ones(1, bool), None, None)
+    order = DraftRequest(Shape(drafts=2, length=3, nodes=6), 4, 0, jnp.ones(1, bool), None, None)
     tree = NgramDrafter(longest_suffix=4).propose(None, None, transcript, order)[1].tree
     return tree.tokens[0], tree.valid[0]
 

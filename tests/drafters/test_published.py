@@ -16,7 +16,7 @@ from tests.support import authors, reference, tiny
 from tests.support.drafting import PROMPTS, assert_same_logits, in_part
 from tts_jax.models.recognition import recognise
 from tts_jax.planning.plan import Cost
-from tts_jax.runtime.cost_table import CostTable
+from tts_jax.serving.cost_table import CostTable
 
 TARGET, TARGET_TENSORS = reference.in_memory(authors.TARGET)
 RARE = {

@@ -8,7 +8,7 @@ import safetensors.torch
 
 import tts_jax
 from tests.support import authors, qwen, reference, tiny
-from tts_jax.checkpoints import reading
+from tts_jax.loading import reading
 from tts_jax.models import layout
 from tts_jax.models.network import quantise
 from tts_jax.models.recognition import recognise

@@ -11,10 +11,10 @@ import pytest
 import tts_jax
 from tests.models.test_parity import expected_logits, logits_and_texts
 from tests.support import qwen, reference, tiny
-from tts_jax.checkpoints.files import OnDisk
+from tts_jax.loading import meshes
+from tts_jax.loading.files import OnDisk
 from tts_jax.models.block import Block
 from tts_jax.options import MeshShape
-from tts_jax.runtime import meshes
 
 pytestmark = pytest.mark.usefixtures("eight_devices")
 

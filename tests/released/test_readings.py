@@ -11,8 +11,8 @@ import safetensors.numpy
 
 import tts_jax
 from tests.released.test_formats import invoke
-from tts_jax.checkpoints import adapters
-from tts_jax.checkpoints.checkpoint import Checkpoint
+from tts_jax.loading import adapters
+from tts_jax.loading.checkpoint import Checkpoint
 
 DRAFTERS = ["eagle3-true", "eagle3-false", "dflash-causal", "tied"]
 

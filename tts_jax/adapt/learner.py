@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tts_jax.adapt.losses import Loss, Summary, kl, overlap
 from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
+from tts_jax.core.rows import where_rows
 from tts_jax.drafters.base import Proposal, TrainableDrafter, Weights
 from tts_jax.errors import InputError
 from tts_jax.models.network import Tensors
 from tts_jax.models.packing import Packing
-from tts_jax.rows import where_rows
 
 Replay = Callable[[Weights, Any], Float[Array, "B S N V"]]
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from tts_jax.errors import InputError, naming, validated
+from tts_jax.jobs import named_sets
 from tts_jax.options import EngineOptions, GenerationOptions, Options
-from tts_jax.text import named_sets
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 PLAIN = "plain"

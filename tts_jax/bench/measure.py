@@ -12,15 +12,15 @@ from tts_jax.api import Engine
 from tts_jax.bench import phases, stand_ins
 from tts_jax.bench.grid import Arm, BenchOptions
 from tts_jax.bench.phases import Phases
-from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.errors import InputError, naming
-from tts_jax.progress import Progress
-from tts_jax.runtime.answer import Result
-from tts_jax.runtime.request import Request
-from tts_jax.storage import replacing
-from tts_jax.text import version1
-from tts_jax.text.named_sets import read_set
-from tts_jax.text.prompts import Record
+from tts_jax.jobs import version1
+from tts_jax.jobs.named_sets import read_set
+from tts_jax.jobs.prompts import Record
+from tts_jax.loading.checkpoint import Checkpoint
+from tts_jax.serving.answer import Result
+from tts_jax.serving.request import Request
+from tts_jax.system.progress import Progress
+from tts_jax.system.storage import replacing
 
 FORMAT_VERSION = 2
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from tts_jax.api import Engine
 from tts_jax.bench.timing import median_seconds, timed
-from tts_jax.engine.decoder import Decoder
+from tts_jax.decoding.decoder import Decoder
+from tts_jax.loading import buckets
 from tts_jax.planning.plan import Work
-from tts_jax.runtime import buckets
-from tts_jax.runtime.programs import compiler_options
-from tts_jax.runtime.request import Request
-from tts_jax.runtime.worker import Worker
+from tts_jax.serving.programs import compiler_options
+from tts_jax.serving.request import Request
+from tts_jax.serving.worker import Worker
 
 _ROUNDS = 8
 

@@ -15,11 +15,11 @@ import jax
 import jinja2
 
 import tts_jax
-from tts_jax import hardware
 from tts_jax.bench import plots
 from tts_jax.bench.figures import Row
 from tts_jax.bench.measure import Benchmark, Measurement
-from tts_jax.storage import replacing
+from tts_jax.loading import hardware
+from tts_jax.system.storage import replacing
 from tts_jax.text.controls import inert
 from tts_jax.text.stream import TextStream
 

@@ -11,19 +11,19 @@ from tts_jax.cli import cluster, summary
 from tts_jax.cli.run_file import require_new, resolve
 from tts_jax.cli.terminal import Terminal
 from tts_jax.errors import DeviceMemoryError, Error, InputError
+from tts_jax.jobs.prompts import Record
 from tts_jax.text import limits
-from tts_jax.text.prompts import Record
 
 if TYPE_CHECKING:
     from tts_jax.api import Engine
-    from tts_jax.chat import Chat
+    from tts_jax.serving.chat import Chat
 
 
 def run(flags: Mapping[str, Any]) -> None:
     engine_options, generation, command = resolve(flags)
     with cluster.joined(command) as leads:
-        from tts_jax import hosts
         from tts_jax.api import Engine
+        from tts_jax.system import hosts
 
         if saved := command.save_adapter:
             hosts.from_leader(lambda: require_new(saved, "remove it"))
@@ -52,7 +52,7 @@ def run(flags: Mapping[str, Any]) -> None:
 
 
 def _converse(chat: "Chat", terminal: Terminal, prints_json: bool) -> None:
-    from tts_jax import hosts
+    from tts_jax.system import hosts
 
     while (text := hosts.from_leader(_next_turn)) is not None:
         try:

@@ -26,7 +26,7 @@ def joined(command: CommandOptions) -> Iterator[bool]:
 
     import jax
 
-    from tts_jax import hosts
+    from tts_jax.system import hosts
 
     place = (command.coordinator, command.processes, command.process_id)
     try:
@@ -53,7 +53,7 @@ def _share_gpus() -> None:
     """Processes that see the same GPUs divide them, unless the user or a scheduler has chosen for each."""
     import jax
 
-    from tts_jax import hosts
+    from tts_jax.system import hosts
 
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     present = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))

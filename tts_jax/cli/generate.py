@@ -15,14 +15,15 @@ from tts_jax.cli.results_file import FORMAT_VERSION, ResultsFile, describe_run
 from tts_jax.cli.run_file import CommandOptions, RunOptions, require_new, resolve
 from tts_jax.cli.terminal import Terminal
 from tts_jax.errors import InputError
-from tts_jax.text import limits, version1
-from tts_jax.text.named_sets import read_set
-from tts_jax.text.prompts import Record
+from tts_jax.jobs import version1
+from tts_jax.jobs.named_sets import read_set
+from tts_jax.jobs.prompts import Record
+from tts_jax.text import limits
 
 if TYPE_CHECKING:
     from tts_jax.api import Engine
-    from tts_jax.runtime.answer import Result
-    from tts_jax.runtime.request import Request
+    from tts_jax.serving.answer import Result
+    from tts_jax.serving.request import Request
 
 
 def run(flags: Mapping[str, Any]) -> None:
@@ -148,7 +149,7 @@ def _answer(
 def _from_leader[Value](command: CommandOptions, produce: Callable[[], Value]) -> Value:
     if not command.has_several_hosts:
         return produce()
-    from tts_jax import hosts
+    from tts_jax.system import hosts
 
     return hosts.from_leader(produce)
 

@@ -241,7 +241,7 @@ def export(
     output: Annotated[Path, typer.Option(help="A new folder.")],
 ) -> None:
     """Merge an adapter into its drafter, in the layout that other engines read."""
-    from tts_jax.checkpoints.export import export as merge
+    from tts_jax.loading.export import export as merge
 
     with reporting_errors():
         merge(drafter, adapter, output)

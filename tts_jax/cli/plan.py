@@ -31,10 +31,9 @@ def _report(options: EngineOptions, own: PlanOptions) -> dict[str, Any]:
     """Given a device's memory, it plans for accelerators; otherwise for the devices at hand."""
     import jax
 
-    from tts_jax import hardware
-    from tts_jax.runtime import meshes
-    from tts_jax.runtime.footprint import Budget
-    from tts_jax.runtime.pair import Pair
+    from tts_jax.loading import hardware, meshes
+    from tts_jax.loading.footprint import Budget
+    from tts_jax.loading.pair import Pair
 
     imagined = own.device_memory is not None
     pair = Pair(options, {}, on_cpu=not imagined and hardware.on_cpu(), fetches=False)

@@ -14,11 +14,11 @@ import pydantic
 
 from tts_jax.cli.run_file import RunOptions
 from tts_jax.errors import InputError
-from tts_jax.storage import replacing
-from tts_jax.text.prompts import Record
+from tts_jax.jobs.prompts import Record
+from tts_jax.system.storage import replacing
 
 if TYPE_CHECKING:
-    from tts_jax.runtime.request import Request, Requests
+    from tts_jax.serving.request import Request, Requests
 
 FORMAT_VERSION = 2
 """Version 1 has the same lines, but its prompts were read in another way, and it has no `checkpoints`."""

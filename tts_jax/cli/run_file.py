@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from tts_jax.errors import InputError, naming, validated
+from tts_jax.jobs import formats
 from tts_jax.options import DistillOptions, EngineOptions, GenerationOptions, Options
-from tts_jax.text import formats, limits
+from tts_jax.text import limits
 
 _LONGEST_RUN_FILE = 2**22
 # The parser's memory grows as the square of the parts of a dotted key.

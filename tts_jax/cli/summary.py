@@ -7,8 +7,8 @@ from tts_jax.options import SamplingOptions
 
 if TYPE_CHECKING:
     from tts_jax.api import Engine
-    from tts_jax.runtime.answer import Stats
-    from tts_jax.runtime.request import Request
+    from tts_jax.serving.answer import Stats
+    from tts_jax.serving.request import Request
 
 
 def opening_line(request: "Request", engine: "Engine") -> str:

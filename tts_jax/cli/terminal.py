@@ -16,7 +16,7 @@ import rich.progress
 import typer
 
 from tts_jax.errors import Error, NumericalError
-from tts_jax.progress import Advance
+from tts_jax.system.progress import Advance
 from tts_jax.text.controls import inert
 
 _SECONDS_BETWEEN_LINES = 30

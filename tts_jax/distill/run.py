@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from tts_jax import hardware
 from tts_jax.adapt.learner import Adapter, fresh_adapter
 from tts_jax.api import Engine
-from tts_jax.checkpoints.checkpoint import Checkpoint
-from tts_jax.checkpoints.export import write_checkpoint
 from tts_jax.distill import students, texts, workspace
 from tts_jax.distill.texts import Text
 from tts_jax.distill.training import Lesson, Trainer
 from tts_jax.drafters.base import Weights
 from tts_jax.drafters.pairing import drafter_for
 from tts_jax.errors import InputError, NumericalError
+from tts_jax.jobs import version1
+from tts_jax.loading import hardware
+from tts_jax.loading.checkpoint import Checkpoint
+from tts_jax.loading.export import write_checkpoint
 from tts_jax.models.recognition import recognise
 from tts_jax.options import DistillOptions, EngineOptions
-from tts_jax.progress import Progress
-from tts_jax.text import version1
+from tts_jax.system.progress import Progress
 
 _SHARE_FOR_ANSWERS = 1 / 3
 _WARM_UP = 0.04

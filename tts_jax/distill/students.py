@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tts_jax.checkpoints.checkpoint import Checkpoint
 from tts_jax.errors import InputError
+from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.models import dflash, eagle3, layout
 from tts_jax.models.config import ModelConfig, text_part
 from tts_jax.models.network import HEAD, TABLE, Network, Tensors

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from tts_jax.api import Engine
 from tts_jax.errors import InputError, naming
+from tts_jax.jobs.prompts import Record
 from tts_jax.options import DistillOptions, GenerationOptions
-from tts_jax.runtime.answer import Answer
-from tts_jax.runtime.request import Request
-from tts_jax.text.prompts import Record
+from tts_jax.serving.answer import Answer
+from tts_jax.serving.request import Request
 
 _LONGEST_OWN_PROMPT = 64
 _BATCHES_IN_A_GROUP = 8

@@ -12,6 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from tts_jax.adapt import losses
 from tts_jax.adapt.learner import Adapter, Examples, Learner, Replay
 from tts_jax.adapt.parameters import FullWeights
+from tts_jax.core.rows import gather_rows
+from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import Tree
 from tts_jax.drafters.base import Observation, Weights, over
 from tts_jax.drafters.neural import NeuralDrafter, Record
 from tts_jax.models.block import Block
@@ -20,9 +23,6 @@ from tts_jax.models.layers import in_target_vocabulary
 from tts_jax.models.network import Tensors
 from tts_jax.models.packing import Packing
 from tts_jax.models.transformer import Reading
-from tts_jax.rows import gather_rows
-from tts_jax.transcript import Transcript
-from tts_jax.tree import Tree
 
 
 class Lesson(NamedTuple):

@@ -16,7 +16,7 @@ from tts_jax.distill.texts import Text
 from tts_jax.errors import CheckpointError, InputError
 from tts_jax.models.network import Tensors
 from tts_jax.models.packing import Packing
-from tts_jax.storage import replacing
+from tts_jax.system.storage import replacing
 
 FORMAT_VERSION = 2
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from tts_jax.core.sampling import Distribution
+from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import Tree
 from tts_jax.errors import InputError
 from tts_jax.models.network import Tensors
 from tts_jax.models.packing import Packing
-from tts_jax.sampling import Distribution
-from tts_jax.transcript import Transcript
-from tts_jax.tree import Tree
 
 
 class Weights(NamedTuple):
@@ -101,7 +101,7 @@ def over(vocabulary: int, logits: Float[Array, "... W"]) -> Float[Array, "... V"
     return jnp.pad(logits[..., :vocabulary], padding, constant_values=-jnp.inf)
 
 
-class Order(NamedTuple):
+class DraftRequest(NamedTuple):
     """What the engine asks of a drafter: a tree of this shape for each `live` row.
 
     Attributes:
@@ -182,7 +182,7 @@ class Drafter(abc.ABC):
 
     @abc.abstractmethod
     def propose(
-        self, weights: Weights, state: Any, transcript: Transcript, order: Order
+        self, weights: Weights, state: Any, transcript: Transcript, order: DraftRequest
     ) -> tuple[Any, Proposal]:
         """Continues the transcript, whose last token is the root of the tree."""
 

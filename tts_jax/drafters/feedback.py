@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tts_jax.core.rows import gather_rows
+from tts_jax.core.transcript import Transcript
 from tts_jax.drafters import neural
-from tts_jax.drafters.base import Observation, Order, Proposal, Weights
-from tts_jax.drafters.growth import Growth
+from tts_jax.drafters.base import DraftRequest, Observation, Proposal, Weights
+from tts_jax.drafters.growth import TreeBuilder
 from tts_jax.drafters.neural import Memory, NeuralDrafter, Record
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Entries
-from tts_jax.rows import gather_rows
-from tts_jax.transcript import Transcript
 
 
 class FeedbackLayer(Protocol):
@@ -58,11 +58,11 @@ class FeedbackDrafter(NeuralDrafter):
         )
 
     def propose(
-        self, weights: Weights, state: Memory, transcript: Transcript, order: Order
+        self, weights: Weights, state: Memory, transcript: Transcript, order: DraftRequest
     ) -> tuple[Memory, Proposal]:
         module: FeedbackLayer = self._bind(weights)
 
-        def read(carry: tuple[Entries, Array], growth: Growth) -> tuple[tuple[Entries, Array], Array]:
+        def read(carry: tuple[Entries, Array], growth: TreeBuilder) -> tuple[tuple[Entries, Array], Array]:
             scratch, outputs = carry
             block = neural.newest_tokens(growth, state.cache).within(self.window)
             hidden = module.from_output(gather_rows(outputs, growth.levels.parents[:, growth.depth - 1]))

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tts_jax import ops
-from tts_jax.drafters.base import Drawn, Order, Proposal
-from tts_jax.rows import gather_rows, where_rows
-from tts_jax.sampling import Distribution
-from tts_jax.tree import NO_LANE, NO_TOKEN, Grid, Tree, first_copies
+from tts_jax.core.rows import gather_rows, where_rows
+from tts_jax.core.sampling import Distribution
+from tts_jax.core.tree import NO_LANE, NO_TOKEN, Grid, Tree, first_copies
+from tts_jax.drafters.base import DraftRequest, Drawn, Proposal
 
 _NO_NODE = -1.0
 
@@ -55,7 +55,7 @@ class Sources(NamedTuple):
         return cls(drawn.logits, drawn.samples.distribution if drawn.samples else None)
 
 
-class Growth(NamedTuple):
+class TreeBuilder(NamedTuple):
     """A tree that has been drawn as far as `depth`."""
 
     depth: Int[Array, ""]
@@ -63,7 +63,7 @@ class Growth(NamedTuple):
     levels: Level
 
     @classmethod
-    def blank(cls, order: Order) -> Self:
+    def blank(cls, order: DraftRequest) -> Self:
         """The root alone."""
         batch, (count, length, nodes, *_) = len(order.live), order.shape
         tokens = jnp.full((batch, count, length), NO_TOKEN, jnp.int32)
@@ -72,15 +72,15 @@ class Growth(NamedTuple):
         cells = jnp.zeros((batch, length, count), jnp.int32)
         return cls(jnp.int32(0), lanes, Level(cells, cells, jnp.full(cells.shape, _NO_NODE, jnp.float32)))
 
-    def draw(self, logits: Float[Array, "B K V"], order: Order) -> Drawn:
+    def draw(self, logits: Float[Array, "B K V"], order: DraftRequest) -> Drawn:
         """What may follow each lane's path, from the logits after it."""
         return order.draw(logits, self.lanes.tokens, self.lanes.cells[:, :, self.depth - 1], self.depth)
 
-    def extend(self, drawn: Drawn, order: Order) -> Self:
+    def extend(self, drawn: Drawn, order: DraftRequest) -> Self:
         lanes, level = _next_level(self.lanes, self.depth, drawn, order)
         return self._replace(lanes=lanes)._add(level, order)
 
-    def proposal(self, root: Int[Array, " B"], sources: Sources, order: Order) -> Proposal:
+    def proposal(self, root: Int[Array, " B"], sources: Sources, order: DraftRequest) -> Proposal:
         levels, size = self.levels, 1 + order.shape.nodes
         grid = Grid(levels.tokens, levels.parents, _most_promising(levels.promise, order.shape.nodes))
         lanes = None
@@ -99,7 +99,7 @@ class Growth(NamedTuple):
         logits, distribution = jax.tree.map(by_node, sources)
         return Proposal(tree, distribution, logits, passes=jnp.maximum(self.depth - 1, 0), cells=cells)
 
-    def _add(self, level: Level, order: Order) -> Self:
+    def _add(self, level: Level, order: DraftRequest) -> Self:
         """Stores a level, and decides which lanes go on.
 
         The rules stay exact because a draft ends before its next token is drawn, never after.
@@ -122,7 +122,7 @@ class Growth(NamedTuple):
         return self._replace(depth=self.depth + 1, lanes=lanes._replace(growing=growing), levels=levels)
 
 
-def _next_level(lanes: Lanes, depth: Array, drawn: Drawn, order: Order) -> tuple[Lanes, Level]:
+def _next_level(lanes: Lanes, depth: Array, drawn: Drawn, order: DraftRequest) -> tuple[Lanes, Level]:
     own, tips = jnp.arange(order.shape.drafts), lanes.cells[:, :, depth - 1]
     moved = _rank(lanes._replace(growing=lanes.growing & (tips == own)), depth, drawn)
     if order.sampled is not None:

@@ -5,14 +5,14 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from tts_jax.core.rows import gather_rows
+from tts_jax.core.transcript import Transcript
 from tts_jax.drafters import neural
-from tts_jax.drafters.base import Observation, Order, Proposal, Weights
-from tts_jax.drafters.growth import Growth
+from tts_jax.drafters.base import DraftRequest, Observation, Proposal, Weights
+from tts_jax.drafters.growth import TreeBuilder
 from tts_jax.drafters.neural import Memory, NeuralDrafter, Record
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Entries
-from tts_jax.rows import gather_rows
-from tts_jax.transcript import Transcript
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +45,11 @@ class ModelDrafter(NeuralDrafter):
         return state._replace(cache=cache), seen._replace(features=seen.features[:, :2])
 
     def propose(
-        self, weights: Weights, state: Memory, transcript: Transcript, order: Order
+        self, weights: Weights, state: Memory, transcript: Transcript, order: DraftRequest
     ) -> tuple[Memory, Proposal]:
         module, cache = self._bind(weights), state.cache
 
-        def read(scratch: Entries, growth: Growth) -> tuple[Entries, Array]:
+        def read(scratch: Entries, growth: TreeBuilder) -> tuple[Entries, Array]:
             reading = module.read(
                 neural.newest_tokens(growth, cache).within(self.window), cache, earlier=scratch
             )

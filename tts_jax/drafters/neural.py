@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tts_jax.drafters.base import Observation, Order, Proposal, TrainableDrafter, Weights
-from tts_jax.drafters.growth import Growth, Sources
+from tts_jax.core.rows import gather_rows
+from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import Tree
+from tts_jax.drafters.base import DraftRequest, Observation, Proposal, TrainableDrafter, Weights
+from tts_jax.drafters.growth import Sources, TreeBuilder
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Entries
 from tts_jax.models.network import Network
 from tts_jax.models.packing import Packing
-from tts_jax.rows import gather_rows
-from tts_jax.transcript import Transcript
-from tts_jax.tree import Tree
 
 
 class Memory(NamedTuple):
@@ -88,26 +88,26 @@ def with_feature(state: Memory, seen: Observation) -> Memory:
 
 def grow_tree[Carry](
     root_logits: Float[Array, "B V"],
-    next_logits: Callable[[Carry, Growth], tuple[Carry, Float[Array, "B K V"]]],
+    next_logits: Callable[[Carry, TreeBuilder], tuple[Carry, Float[Array, "B K V"]]],
     carry: Carry,
-    order: Order,
-) -> tuple[Carry, Growth, Sources]:
+    order: DraftRequest,
+) -> tuple[Carry, TreeBuilder, Sources]:
     """Draws level after level. `next_logits` gives those that follow each lane's path."""
-    first, blank = root_logits[:, None].repeat(order.shape.drafts, axis=1), Growth.blank(order)
+    first, blank = root_logits[:, None].repeat(order.shape.drafts, axis=1), TreeBuilder.blank(order)
     room = jax.tree.map(
         lambda x: jnp.zeros((len(x), order.shape.length, *x.shape[1:]), x.dtype),
         jax.eval_shape(lambda: Sources.of(blank.draw(first, order))),
     )
 
-    def at_root(carry: Carry, _: Growth) -> tuple[Carry, Array]:
+    def at_root(carry: Carry, _: TreeBuilder) -> tuple[Carry, Array]:
         return carry, first
 
-    def at_any_depth(carry: Carry, growth: Growth) -> tuple[Carry, Array]:
+    def at_any_depth(carry: Carry, growth: TreeBuilder) -> tuple[Carry, Array]:
         return jax.lax.cond(growth.depth > 0, next_logits, at_root, carry, growth)
 
     def level(
-        read: Callable[..., Any], grown: tuple[Carry, Growth, Sources]
-    ) -> tuple[Carry, Growth, Sources]:
+        read: Callable[..., Any], grown: tuple[Carry, TreeBuilder, Sources]
+    ) -> tuple[Carry, TreeBuilder, Sources]:
         carry, growth, sources = grown
         carry, logits = read(carry, growth)
         drawn = growth.draw(logits, order)
@@ -127,18 +127,18 @@ def grow_tree[Carry](
 
 
 def recorded(
-    growth: Growth, sources: Sources, state: Memory, transcript: Transcript, order: Order
+    growth: TreeBuilder, sources: Sources, state: Memory, transcript: Transcript, order: DraftRequest
 ) -> Proposal:
     proposal = growth.proposal(transcript.last_token(), sources, order)
     return proposal._replace(record=Record(proposal.tree, transcript.lengths - 1, state.feature))
 
 
-def blank_scratch(cache: Cache, order: Order) -> Entries:
+def blank_scratch(cache: Cache, order: DraftRequest) -> Entries:
     """Room for the entries of each cell that is read, level by level. The last level never is."""
     return cache.blank_entries(order.shape.drafts * max(order.shape.length - 1, 1))
 
 
-def newest_tokens(growth: Growth, cache: Cache) -> Block:
+def newest_tokens(growth: TreeBuilder, cache: Cache) -> Block:
     """The last token of each lane, behind its ancestors in the scratch entries.
 
     A cell that no growing lane goes on from is padding.
@@ -165,7 +165,7 @@ def behind(
     return Block.after(tokens, prefix_lengths, jnp.concatenate([ancestors, itself], axis=-1), real)
 
 
-def with_level(scratch: Entries, fresh: Entries, growth: Growth) -> Entries:
+def with_level(scratch: Entries, fresh: Entries, growth: TreeBuilder) -> Entries:
     """Stores the entries of the newest tokens."""
     start = (growth.depth - 1) * growth.lanes.tokens.shape[1]
     return jax.tree.map(

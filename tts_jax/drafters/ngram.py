@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from tts_jax.drafters.base import Drafter, Order, Proposal, Shape, Weights
-from tts_jax.transcript import Transcript
-from tts_jax.tree import Tree
+from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import Tree
+from tts_jax.drafters.base import Drafter, DraftRequest, Proposal, Shape, Weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class NgramDrafter(Drafter):
     longest_suffix: int = 8
 
     def propose(
-        self, weights: Weights, state: None, transcript: Transcript, order: Order
+        self, weights: Weights, state: None, transcript: Transcript, order: DraftRequest
     ) -> tuple[None, Proposal]:
         trees = jax.vmap(lambda row: self._look_up(row, order.shape))(transcript)
         return state, Proposal(trees)

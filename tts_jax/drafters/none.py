@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tts_jax.drafters.base import Drafter, Observation, Order, Proposal, Weights
-from tts_jax.transcript import Transcript
-from tts_jax.tree import Tree
+from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import Tree
+from tts_jax.drafters.base import Drafter, DraftRequest, Observation, Proposal, Weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class NoDrafter(Drafter):
         return self.listener.observe(weights, state, transcript, seen) if self.listener else state
 
     def propose(
-        self, weights: Weights, state: Any, transcript: Transcript, order: Order
+        self, weights: Weights, state: Any, transcript: Transcript, order: DraftRequest
     ) -> tuple[Any, Proposal]:
         root = transcript.last_token()[:, None]
         tree = Tree(root, jnp.zeros_like(root), jnp.ones_like(root, bool), routes=None, depth=0)

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tts_jax import ops
+from tts_jax.core.rows import gather_rows
+from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import NO_TOKEN, Tree
 from tts_jax.drafters import neural
-from tts_jax.drafters.base import Observation, Order, Proposal, Weights, over
-from tts_jax.drafters.growth import Growth, Sources
+from tts_jax.drafters.base import DraftRequest, Observation, Proposal, Weights, over
+from tts_jax.drafters.growth import Sources, TreeBuilder
 from tts_jax.drafters.neural import Memory, NeuralDrafter, Record
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache
 from tts_jax.models.dflash import DFlashModel
 from tts_jax.models.pard import PardModel
-from tts_jax.rows import gather_rows
-from tts_jax.transcript import Transcript
-from tts_jax.tree import NO_TOKEN, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ParallelDrafter(NeuralDrafter):
     """Its cache ends before the root, which it reads together with a run of masks."""
 
     def propose(
-        self, weights: Weights, state: Memory, transcript: Transcript, order: Order
+        self, weights: Weights, state: Memory, transcript: Transcript, order: DraftRequest
     ) -> tuple[Memory, Proposal]:
         module, root = self._bind(weights), transcript.last_token()[:, None]
         roots = (root, transcript.lengths[:, None] - 1, state.feature[:, None])
@@ -39,7 +39,7 @@ class ParallelDrafter(NeuralDrafter):
             rows = (x[:, depth, None].repeat(previous.shape[1], axis=1) for x in (logits, hidden))
             return self._given_previous(module, *rows, previous=previous, drawing=True)
 
-        def look_up(_: None, growth: Growth) -> tuple[None, Array]:
+        def look_up(_: None, growth: TreeBuilder) -> tuple[None, Array]:
             return None, after(growth.lanes.tokens[:, :, growth.depth - 1], growth.depth)
 
         if self._reads_previous(module):
@@ -87,7 +87,7 @@ class ParallelDrafter(NeuralDrafter):
         return self._given_previous(module, *rows, previous=tree.tokens, drawing=False)
 
 
-def _grow_at_once(logits: Float[Array, "B L V"], order: Order) -> tuple[Growth, Sources]:
+def _grow_at_once(logits: Float[Array, "B L V"], order: DraftRequest) -> tuple[TreeBuilder, Sources]:
     """Filters and samples every level together. Only the choice among the draws goes level by level."""
     batch, (count, length, *_) = len(logits), order.shape
     depths = jnp.arange(length)
@@ -98,7 +98,7 @@ def _grow_at_once(logits: Float[Array, "B L V"], order: Order) -> tuple[Growth, 
 
     levels = jax.tree.map(lambda x: x.swapaxes(0, 1), drawn)
     growth, _ = ops.scan(
-        lambda growth, level: (growth.extend(level, order), None), Growth.blank(order), levels
+        lambda growth, level: (growth.extend(level, order), None), TreeBuilder.blank(order), levels
     )
     return growth, Sources.of(drawn)
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tts_jax import ops
+from tts_jax.core.tree import Tree
 from tts_jax.models.cache import Cache
 from tts_jax.models.spec import LayerSpec
-from tts_jax.tree import Tree
 
 
 class Block(NamedTuple):

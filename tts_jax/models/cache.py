@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tts_jax import ops
-from tts_jax.rows import next_slots, resized, where_rows
+from tts_jax.core.rows import next_slots, resized, where_rows
 
 PAGE_SIZE = 32
 

@@ -7,7 +7,7 @@ import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tts_jax.tree import Tree
+from tts_jax.core.tree import Tree
 
 
 class Verdict(NamedTuple):

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from tts_jax.core.tree import Tree
 from tts_jax.errors import InputError
-from tts_jax.tree import Tree
 from tts_jax.verify.base import RuleWithMemory, Verdict, first_to_pass, or_else, ratio
 from tts_jax.verify.transport import Odds
 

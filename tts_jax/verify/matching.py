@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tts_jax.sampling import Distribution, sample
-from tts_jax.tree import Tree
+from tts_jax.core.sampling import Distribution, sample
+from tts_jax.core.tree import Tree
 from tts_jax.verify.base import Verdict
 
 

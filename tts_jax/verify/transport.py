@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tts_jax import ops
-from tts_jax.sampling import sample
-from tts_jax.tree import Tree
+from tts_jax.core.sampling import sample
+from tts_jax.core.tree import Tree
 from tts_jax.verify import splits
 from tts_jax.verify.base import Verdict, first_to_pass, or_else, ratio
 

@@ -21,7 +21,7 @@ from tts_jax.ops.cpu.machines import Machine
 from tts_jax.ops.cpu.pages import Write, Zeros
 from tts_jax.ops.cpu.threads import CORES_SYMBOL, Team
 from tts_jax.ops.cpu.vocabulary import Largest, LogSumExp, Softmax
-from tts_jax.storage import cache_folder, replacing
+from tts_jax.system.storage import cache_folder, replacing
 
 
 class Kernel(Protocol):

@@ -1,1 +1,0 @@
-"""Models in from the Hub or a folder; adapters in and out with Orbax."""

@@ -1,0 +1,1 @@
+"""The arrays that every part of decoding shares."""

@@ -1,0 +1,198 @@
+"""From logits to the distribution that is sampled, for the target and the drafter alike."""
+
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from tts_jax import ops
+from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import NO_TOKEN
+
+# Past this, finding a token in a shortlist costs what working on the vocabulary does.
+_LONGEST_SHORTLIST = 512
+# It divides most vocabularies, which then need no padded copy.
+_BLOCK = 128
+
+
+@jax.tree_util.register_static
+class _Static(int):
+    """A number that is part of the compiled program."""
+
+
+class Distribution(NamedTuple):
+    """Probabilities of the listed tokens or, with no list, of the whole vocabulary in order."""
+
+    probs: Float[Array, "... M"]
+    tokens: Int[Array, "... M"] | None = None
+
+    def tokens_at(self, columns: Int[Array, "... C"]) -> Int[Array, "... C"]:
+        return columns if self.tokens is None else jnp.take_along_axis(self.tokens, columns, -1, mode="clip")
+
+
+class Sampling(NamedTuple):
+    """How each row samples and when it ends. A field holds one value, or one per row.
+
+    Values are data, so changing them compiles nothing. A field left as None is left out of the
+    compiled program altogether.
+
+    Attributes:
+        temperature: 0 is greedy.
+        top_k: Keeps the k most likely tokens; 0 is off.
+        top_p: Keeps the fewest most likely tokens that hold this much probability; 1 is off.
+        min_p: Keeps tokens at least this fraction as likely as the best; 0 is off.
+        repetition_penalty: Scales the logits of tokens in the prompt or output; 1 is off.
+        presence_penalty: Is subtracted from the logits of tokens in the output; 0 is off.
+        max_tokens: The most tokens to generate.
+        end_tokens: Ids that end the text, shaped [E] or [B, E] and padded with -1.
+        shortlist: Set by `shortlisted`.
+        suppressed: Ids that are never generated, shaped as `end_tokens` are.
+    """
+
+    temperature: ArrayLike = 1.0
+    top_k: ArrayLike | None = None
+    top_p: ArrayLike | None = None
+    min_p: ArrayLike | None = None
+    repetition_penalty: ArrayLike | None = None
+    presence_penalty: ArrayLike | None = None
+    max_tokens: ArrayLike = 2**30
+    end_tokens: ArrayLike = NO_TOKEN
+    shortlist: _Static | None = None
+    suppressed: ArrayLike | None = None
+
+    @property
+    def is_greedy(self) -> Array:
+        return jnp.equal(self.temperature, 0)
+
+    def shortlisted(self) -> Self:
+        """The same settings, compiled to work on the tokens that top-k keeps, if every row sets it.
+
+        Call it last, and outside `jit`. The list has room for as many ties at the cut as it keeps tokens.
+        """
+        top_k = np.asarray(0 if self.top_k is None else self.top_k)
+        width = max(64, 2 << (int(top_k.max()) - 1).bit_length())
+        usable = top_k.min() > 0 and width <= _LONGEST_SHORTLIST
+        return self._replace(shortlist=_Static(width) if usable else None)
+
+    def among_likeliest(self, count: int) -> Self:
+        """Rules out all but so many tokens, unless that is 0 or top-k has a shortlist already."""
+        return self._replace(shortlist=_Static(count)) if count and self.shortlist is None else self
+
+    def per_row(self, batch: int) -> Self:
+        """The same settings as arrays with a leading axis of rows."""
+
+        def spread(name: str, value: ArrayLike) -> Array:
+            is_list = name in ("end_tokens", "suppressed")
+            array = jnp.asarray(
+                value, jnp.int32 if is_list or name in ("top_k", "max_tokens") else jnp.float32
+            )
+            width = jnp.atleast_1d(array).shape[-1:] if is_list else ()
+            return jnp.broadcast_to(array, (batch, *width))
+
+        fields = self._replace(shortlist=None)._asdict().items()
+        arrays: dict[str, Any] = {name: spread(name, v) for name, v in fields if v is not None}
+        return self._replace(**arrays)
+
+
+def probabilities(
+    logits: Float[Array, "B N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "B N M"]
+) -> Distribution:
+    """Applies penalties, temperature, top-k, top-p and min-p, in the order of transformers.
+
+    `drafted` lists the tokens between the transcript and each node, padded with `NO_TOKEN`.
+    """
+    logits = _penalise(logits.astype(jnp.float32), sampling, transcript, drafted)
+    if sampling.shortlist is None or sampling.shortlist >= logits.shape[-1]:
+        return Distribution(_filter(logits, sampling, descending=False))
+    logits, tokens = ops.largest(logits, sampling.shortlist)
+    return Distribution(_filter(logits, sampling, descending=True), tokens)
+
+
+def sample(key: PRNGKeyArray, mass: Float[Array, " V"]) -> Int[Array, ""]:
+    """Draws an index in proportion to `mass`, and never one whose mass is not above zero.
+
+    It draws a block and then an index within it, which takes far fewer random numbers than V.
+    """
+    side = min(math.isqrt(mass.size), _BLOCK)
+    blocks = jnp.pad(jnp.where(mass > 0, mass, 0), (0, -mass.size % side)).reshape(-1, side)
+    index_noise, block_noise = jnp.split(jax.random.gumbel(key, (side + len(blocks),)), [side])
+    block = jnp.argmax(jnp.log(blocks.sum(-1)) + block_noise)
+    return block * side + jnp.argmax(jnp.log(blocks[block]) + index_noise)
+
+
+def _filter(logits: Float[Array, "B N V"], sampling: Sampling, descending: bool) -> Float[Array, "B N V"]:
+    probs = ops.softmax(logits, jnp.asarray(sampling.temperature)[:, None])
+    if sampling.top_k is None and sampling.top_p is None and sampling.min_p is None:
+        return probs
+    truncate = functools.partial(_truncate, descending=descending)
+    return jax.vmap(jax.vmap(truncate, (0, 0, None)))(probs, logits, sampling)
+
+
+def _truncate(
+    mass: Float[Array, " V"], logits: Float[Array, " V"], sampling: Sampling, descending: bool
+) -> Float[Array, " V"]:
+    """Each filter keeps the tokens that are tied with its last one."""
+    # A high temperature can round the masses of different logits to one value, so logits decide.
+    if sampling.top_k is not None:
+        top_k = jnp.asarray(sampling.top_k)
+        cut = logits.at[top_k - 1].get(mode="clip") if descending else _search_cut(logits, 1, top_k)
+        mass = jnp.where((top_k > 0) & (logits < cut), 0, mass)
+    if sampling.top_p is not None:
+        top_p = jnp.asarray(sampling.top_p)
+        if descending:
+            running = mass.cumsum()
+            cut = jnp.where(running >= top_p * running[-1], logits, -jnp.inf).max()
+        else:
+            cut = _search_cut(logits, mass, top_p * mass.sum())
+        mass = jnp.where((top_p < 1) & (logits < cut), 0, mass)
+    if sampling.min_p is not None:
+        mass = jnp.where(mass >= sampling.min_p * mass.max(), mass, 0)
+    return mass / mass.sum()
+
+
+@jax.vmap
+def _penalise(
+    logits: Float[Array, "N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "N M"]
+) -> Float[Array, "N V"]:
+    def mark(seen: Array, tokens: Array) -> Array:
+        return seen.at[tokens].set(True, mode="drop", wrap_negative_indices=False)
+
+    def seen_since(start: ArrayLike) -> Array:
+        slots = jnp.arange(transcript.capacity)
+        tokens = jnp.where((slots >= start) & (slots < transcript.lengths), transcript.tokens, NO_TOKEN)
+        committed = mark(jnp.zeros(logits.shape[-1], bool), tokens)
+        return jax.vmap(mark, (None, 0))(committed, drafted)
+
+    if (penalty := sampling.repetition_penalty) is not None:
+        penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
+        logits = jnp.where(seen_since(0), penalised, logits)
+    if (penalty := sampling.presence_penalty) is not None:
+        logits = jnp.where(seen_since(transcript.prompt_lengths), logits - penalty, logits)
+    if sampling.suppressed is not None:
+        suppressed = mark(jnp.zeros(logits.shape[-1], bool), jnp.asarray(sampling.suppressed))
+        logits = jnp.where(suppressed, -jnp.inf, logits)
+    return logits
+
+
+def _search_cut(
+    logits: Float[Array, " V"], worth: Float[ArrayLike, " #V"], budget: Array
+) -> Float[Array, ""]:
+    """The highest cut at which the logits that are kept have `budget` of worth, and more than none.
+
+    It needs no sort, since the bits of a float can be searched as a number.
+    """
+
+    def as_float(rank: UInt32[Array, "..."]) -> Float[Array, "..."]:
+        sign = jnp.uint32(2**31)
+        return jax.lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
+
+    def keeps_enough(ranks: UInt32[Array, " G"]) -> Bool[Array, " G"]:
+        kept = jnp.where(logits >= as_float(ranks)[:, None], worth, 0).sum(-1)
+        return (kept >= budget) & (kept > 0)
+
+    # Where no cut keeps enough, the result is NaN, and no logit is below that.
+    return as_float(ops.last_true(keeps_enough, bits=32, work=logits.size))

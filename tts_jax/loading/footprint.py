@@ -1,0 +1,197 @@
+"""The memory that a pair needs on each device, from its configs alone."""
+
+import contextlib
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from tts_jax.errors import DeviceMemoryError, Error, gibibytes
+from tts_jax.loading import buckets, hardware, meshes
+from tts_jax.loading.pair import Pair
+from tts_jax.models import sharding
+from tts_jax.models.network import Network
+from tts_jax.options import DEFAULT_MAX_TOKENS, MeshShape
+from tts_jax.system import hosts
+
+# Masters, served weights, two moments and a gradient.
+_ADAPTER_COPIES = 5
+# Logits, probabilities and their like, for the target and the drafter.
+_LOGIT_COPIES = 6
+_ATTENTION_TILE = 1024
+_MOST_DEVICES = 1024
+
+
+class Footprint(NamedTuple):
+    """Bytes on each device.
+
+    Attributes:
+        drafter: Its weights and its cache.
+        working: An estimate for activations.
+    """
+
+    weights: int
+    cache: int
+    drafter: int
+    adaptation: int
+    working: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {gibibytes(size)}" for name, size in self._asdict().items() if size)
+        return f"{gibibytes(self.total)} ({parts})"
+
+
+class Budget:
+    """A pair on a mesh of devices that each have `memory` bytes for it, beside those `in_use`."""
+
+    def __init__(self, pair: Pair, shape: MeshShape, memory: int, in_use: int = 0) -> None:
+        self._pair, self.shape, self.memory, self._in_use = pair, shape, memory, in_use
+        self._mesh = meshes.abstract(shape, pair.target.model.config)
+        self._footprints: dict[tuple[int, int], Footprint] = {}
+
+    @classmethod
+    def at_hand(cls, pair: Pair, asked: MeshShape | None) -> Self:
+        """On the mesh that was `asked` for, or else on the first that holds a row of the default length."""
+        config, devices = pair.target.model.config, hardware.device_count()
+        shapes = meshes.candidates(config, devices, meshes.node_count(jax.devices()))
+        shapes = [meshes.choose(config, devices, asked)] if asked else shapes
+        # Engines that share a checkpoint share its weights, which the footprint counts anyway.
+        shared = jax.tree.leaves([each.loaded for each in (pair.target, pair.drafter) if each])
+        held = {id(x): x.addressable_data(0).nbytes for x in shared}
+        in_use = max(hardware.bytes_in_use() - sum(held.values()), 0)
+        memory, in_use = hosts.agreed((hardware.memory_bytes(shapes[0].size), in_use))
+        *narrower, widest = (cls(pair, shape, max(memory - in_use, 0), in_use) for shape in shapes)
+        tokens = buckets.holding(min(config.context_length, DEFAULT_MAX_TOKENS))
+        return next((budget for budget in narrower if budget.fits(1, tokens)), widest)
+
+    def footprint(self, rows: int, tokens: int) -> Footprint:
+        if (rows, tokens) not in self._footprints:
+            self._footprints[rows, tokens] = self._footprint(rows, tokens)
+        return self._footprints[rows, tokens]
+
+    def fits(self, rows: int, tokens: int) -> bool:
+        return self.footprint(rows, tokens).total <= self.memory
+
+    def rows_for(self, tokens: int, most: int) -> int:
+        """How many rows can all grow to `tokens`: `most`, halved as often as needed."""
+        while most > 1 and not self.fits(most, buckets.holding(tokens)):
+            most //= 2
+        return most
+
+    def longest_row(self) -> int:
+        context = self._pair.target.model.config.context_length
+        sizes = [size for size in buckets.SIZES if size <= buckets.holding(context)]
+        return min(context, next((size for size in reversed(sizes) if self.fits(1, size)), 0))
+
+    def require(self, rows: int, tokens: int) -> None:
+        if not self.fits(rows, tokens):
+            pair, devices = self._pair, f"each device of {self.shape}" if self._mesh else "the device"
+            beside = f" beside the {gibibytes(self._in_use)} in use" if self._in_use else ""
+            raise DeviceMemoryError(
+                f"{pair.target.name} in {pair.dtype} with the drafter {pair.drafter_name} and a cache of "
+                f"{rows} × {tokens} tokens needs {self.footprint(rows, tokens)}, but {devices} has "
+                f"{gibibytes(self.memory)}{beside}; what would fit: {'; '.join(self.remedies(rows, tokens))}"
+            )
+
+    def remedies(self, rows: int, tokens: int) -> list[str]:
+        """Changes that would each be enough."""
+        pair, config, found = self._pair, self._pair.target.model.config, []
+        needed = self.footprint(rows, tokens)
+        if needed.total <= self.memory + self._in_use:
+            found.append("dropping the engines and arrays that this process no longer needs")
+        elif needed.total <= 0.9 * hardware.gpu_bytes() - self._in_use:
+            found.append("XLA_PYTHON_CLIENT_MEM_FRACTION=0.9, set before JAX starts")
+        if rows > 1 and self.fits(fewer := self.rows_for(tokens, rows), tokens):
+            found.append(f"--batch-size {fewer}")
+        if shorter := [size for size in buckets.SIZES if size < tokens and self.fits(rows, size)]:
+            found.append(f"a prompt and answer of {shorter[-1]} tokens")
+        for flag, changed in self._smaller_pairs().items():
+            if Budget(changed, self.shape, self.memory).fits(rows, tokens):
+                found.append(flag)
+        for devices in (2**power for power in range(1, _MOST_DEVICES.bit_length())):
+            shape = meshes.choose(config, devices)
+            if Budget(pair, shape, self.memory).fits(rows, tokens):
+                return [*found, f"{devices} such devices with --mesh {shape}"]
+        return found or ["a smaller model"]
+
+    def bytes_per_token(self, tokens: int, nodes: int = 1) -> int:
+        """What the busiest device reads for `nodes` tokens, with its share of their experts."""
+        model = self._pair.target.model
+        tensors, experts = dict(self._target_tensors), model.config.experts
+        if not model.config.tie_word_embeddings:
+            del tensors["model.embed_tokens.weight"]
+        routed = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
+        chosen = -(-experts.num_experts_per_tok // self.shape.expert) if experts else 0
+        share = chosen * self.shape.expert / experts.num_experts if experts else 0
+        weights = self._bytes(model, tensors) + round((1 - (1 - share) ** nodes) * self._bytes(model, routed))
+        return weights + self._cache(model, 1, tokens)
+
+    def _smaller_pairs(self) -> dict[str, Pair]:
+        """By the flag that gives each."""
+        pair, pairs = self._pair, {}
+        # Choosing again might wait for the Hub.
+        chosen = pair.drafter_name if pair.options.drafter == "auto" else pair.options.drafter
+        for name, value in {"drafter": "ngram", "dtype": "bfloat16", "quantize": "int8"}.items():
+            # Some do not go with the other options.
+            with contextlib.suppress(Error):
+                options = pair.options.model_copy(update={"drafter": chosen, name: value})
+                pairs[f"--{name} {value}"] = Pair(options, pair.opened, on_cpu=pair.on_cpu, fetches=False)
+        return pairs
+
+    def _footprint(self, rows: int, tokens: int) -> Footprint:
+        pair, decoder = self._pair, self._pair.decoder
+        config, drafter = pair.target.model.config, pair.drafter and pair.drafter.model
+        weights, drafter_weights, adapter = self._fixed
+
+        local_rows, nodes = -(-rows // self.shape.data), max(shape.nodes for shape in pair.menu(rows).shapes)
+        logits = 4 * local_rows * (1 + nodes) * config.vocab_size
+        heads = config.num_attention_heads // math.gcd(self.shape.tensor, config.num_key_value_heads)
+        scores = 4 * heads * pair.device.prefill_chunk * min(tokens, _ATTENTION_TILE)
+        adapters = local_rows if decoder.learner and decoder.learner.scope == "request" else 1
+        return Footprint(
+            weights=weights,
+            cache=self._cache(pair.target.model, rows, tokens),
+            drafter=drafter_weights + (self._cache(drafter, rows, tokens) if drafter else 0),
+            adaptation=adapter * adapters * _ADAPTER_COPIES + decoder.adapts * decoder.stride * logits,
+            working=max(_LOGIT_COPIES * logits, 2 * scores + self._prefill_entries(tokens)),
+        )
+
+    @functools.cached_property
+    def _target_tensors(self) -> Any:
+        return self._pair.target.model.abstract_tensors(self._pair.dtype, self._pair.int8_target)
+
+    @functools.cached_property
+    def _fixed(self) -> tuple[int, int, int]:
+        """The bytes of the target, the drafter and one adapter."""
+        pair, learner = self._pair, self._pair.decoder.learner
+        target = self._bytes(pair.target.model, self._target_tensors)
+        if not pair.drafter:
+            return target, 0, 0
+        model = pair.drafter.model
+        adapter = learner and jax.eval_shape(learner.fresh, model.abstract_tensors(pair.dtype))
+        tensors = pair.drafter.abstract_tensors(pair.dtype, pair.int8_drafter)
+        return target, self._bytes(model, tensors), self._bytes(model, adapter)
+
+    def _prefill_entries(self, tokens: int) -> int:
+        """A pass of prefill holds every layer's entries in float32 until it commits them."""
+        config = self._pair.target.model.config
+        own, recurrent = config.deltanet, len(config.recurrent_layers)
+        each = 2 * config.num_key_value_heads * config.head_dim * (config.num_hidden_layers - recurrent)
+        if own:
+            each += recurrent * (
+                own.num_value_heads * (own.key_head_dim + own.value_head_dim) + sum(own.widths)
+            )
+        width = self._pair.device.prefill_widths(tokens, recurrent > 0)[1]
+        return 4 * width * each // math.gcd(self.shape.tensor, config.num_key_value_heads)
+
+    def _cache(self, model: Network[Any], rows: int, tokens: int) -> int:
+        pools = sharding.row_shards(self._mesh, rows)
+        return self._bytes(model, model.abstract_cache(rows, tokens, self._pair.dtype, pools))
+
+    def _bytes(self, model: Network[Any], arrays: Any) -> int:
+        return sharding.bytes_per_device(arrays, self._mesh, model.config)

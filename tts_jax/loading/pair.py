@@ -1,0 +1,220 @@
+"""A target with its drafter, as their configs describe them."""
+
+import dataclasses
+import filecmp
+import functools
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from huggingface_hub.utils import disable_progress_bars
+from jax.experimental import multihost_utils
+
+from tts_jax.adapt.parameters import FullWeights
+from tts_jax.decoding.decoder import Decoder
+from tts_jax.drafters.base import Drafter, Weights
+from tts_jax.drafters.none import NoDrafter
+from tts_jax.errors import CheckpointError, Error, InputError, naming
+from tts_jax.loading import assembly, defaults
+from tts_jax.loading.checkpoint import Checkpoint
+from tts_jax.loading.originals import original_of
+from tts_jax.models import sharding
+from tts_jax.models.language_model import LanguageModel
+from tts_jax.options import EngineOptions
+from tts_jax.planning.plan import Menu
+from tts_jax.system.progress import Progress
+from tts_jax.text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+class Pair:
+    """Everything that follows from the options, short of reading weights.
+
+    Attributes:
+        drafter: Its checkpoint, if it has weights.
+        decoder: In the shape that the planner starts from for one row.
+        opened: Checkpoints by name. Pairs that share them share loaded weights too.
+    """
+
+    def __init__(
+        self, options: EngineOptions, opened: dict[str, Checkpoint], *, on_cpu: bool, fetches: bool = True
+    ) -> None:
+        """Unless it `fetches`, it downloads no weights, and takes a config's word for an MTP head."""
+        self.options, self.opened, self.on_cpu = options, opened, on_cpu
+        self._partner, failure = self._open_checkpoints()
+        self.target = opened[options.model]
+        model = self.target.language_model
+        self.dtype = options.dtype or defaults.dtype_for(
+            self.target.stored_dtype, on_cpu, model.parameter_count
+        )
+        self.device = defaults.for_device(
+            self.dtype, on_cpu, bool(options.quantize), sparse=bool(model.config.experts)
+        )
+        if options.quantize and model.config.weight_block_size:
+            raise InputError(f"{self.target.name} is in FP8 already; leave out --quantize")
+        if options.drafter == "auto":
+            self._choose_drafter(failure, fetches)
+        else:
+            self._take_drafter(options.drafter, fetches)
+
+    def decoder_for(self, rows: int) -> Decoder:
+        """Left to choose, a CPU does not draft for so many rows that multiplying takes all of its time."""
+        menu = assembly.menu_for(self.options, self.device, self.decoder.drafter, rows)
+        chooses = self.options.drafter == "auto" and menu.plain and not menu.pretrained
+        if chooses and self.on_cpu and rows > max(2 * self.device.free_rows, 16):
+            return dataclasses.replace(self.decoder, drafter=NoDrafter(), learner=None)
+        return self.decoder
+
+    def menu(self, rows: int) -> Menu:
+        menu = assembly.menu_for(self.options, self.device, self.decoder_for(rows).drafter, rows)
+        # On a CPU, training gains a partner nothing within an answer, and is slow to compile.
+        is_partner = self.drafter_name.lower() == self._partner.lower()
+        return menu._replace(defers_trials=is_partner and self.on_cpu)
+
+    def load(self, mesh: jax.sharding.Mesh | None, progress: Progress) -> Weights:
+        drafter = adapter = None
+        if self.drafter:
+            drafter = self.drafter.tensors(self.dtype, progress, mesh, int8=self.int8_drafter)
+            if self._saved:
+                adapter = sharding.from_host(self._saved.parameters(drafter), mesh, self.drafter.model.config)
+        return Weights(
+            self.target.tensors(self.dtype, progress, mesh, int8=self.int8_target), drafter, adapter
+        )
+
+    def abstract_weights(self) -> Weights | None:
+        """The shapes that `load` gives on one device, if the configs tell them. It checks the files first."""
+        target = self.target.shapes_to_load(self.dtype, self.int8_target)
+        drafter = self.drafter.shapes_to_load(self.dtype, self.int8_drafter) if self.drafter else None
+        if self._saved or target is None or (self.drafter and drafter is None):
+            return None
+        return Weights(target, drafter)
+
+    def require_same_tokens(self, tokenizer: Tokenizer | None = None) -> None:
+        """Raises if the drafter's ids mean other tokens. `tokenizer` is the target's, if it has been read."""
+        target, drafter = self.target, self.drafter
+        if drafter is None or drafter.source == target.source:
+            return
+        # Any other kind was trained for its target, and may be published without a tokenizer.
+        if drafter.source.has("tokenizer.json") or isinstance(drafter.model, LanguageModel):
+            ours, theirs = target.tokenizer_file(), drafter.tokenizer_file()
+            if not filecmp.cmp(ours, theirs, shallow=False):
+                (tokenizer or Tokenizer(target.name, ours)).require_same_tokens(drafter.name, theirs)
+
+    @property
+    def identities(self) -> dict[str, str | None]:
+        """What tells these checkpoints from others of the same names. A folder is read whole at first."""
+        return {"model": self.target.identity, "drafter": self.drafter.identity if self.drafter else None}
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """What results report of it. What is left to the planner is None."""
+        options, menu, shape = self.options, self.menu(rows=1), self.decoder.shape
+        drafts, length = (each or options.verify == "gbv" for each in (options.drafts, options.draft_length))
+        return {
+            "model": self.target.name,
+            "model_commit": self.target.source.commit,
+            "drafter": self.drafter_name,
+            "drafter_commit": self.drafter.source.commit if self.drafter else None,
+            "dtype": self.dtype,
+            "quantize": self.options.quantize,
+            "verify": self.options.verify,
+            "drafts": shape.drafts if drafts else None,
+            "draft_length": shape.length if length else None,
+            "nodes": shape.nodes if drafts and length else None,
+            "stride": menu.stride,
+            "adapt": {"on": True, "off": False, "auto": None}[menu.adapt],
+        }
+
+    def _open_checkpoints(self) -> tuple[str, Error | None]:
+        """Returns the target's partner, if it has one, and why `auto` could not open that."""
+        model, drafter = self.options.model, self.options.drafter
+        partner = defaults.PARTNERS.get(model.partition("@")[0].lower(), "")
+
+        def open_one(name: str, optional: bool = False) -> None:
+            if name and name not in self.opened:
+                self.opened[name] = Checkpoint(name, optional)
+
+        chooses = drafter == "auto"
+        named = "" if drafter in (model, "mtp", *assembly.WEIGHTLESS_DRAFTERS) else drafter
+        # Both at once, since each may wait for the Hub. The switch of the bars is global, so one
+        # thread would turn them on again under the other.
+        with disable_progress_bars(), ThreadPoolExecutor(1) as other_thread:
+            other = other_thread.submit(open_one, partner if chooses else named, chooses)
+            open_one(model)
+        partner = partner or defaults.PARTNERS.get(original_of(self.opened[model]) or "", "")
+        try:
+            other.result()
+            if chooses:
+                open_one(partner, optional=True)
+        except CheckpointError as error:
+            if not chooses:
+                raise
+            return partner, error
+        return partner, None
+
+    def _choose_drafter(self, failure: Error | None, fetches: bool) -> None:
+        """The partner if it can be had and suits the options, or else the MTP head, or else ngram."""
+        if self._partner and not failure:
+            try:
+                self._take_drafter(self._partner, fetches)
+                if fetches and self.drafter and self.drafter.files:
+                    self.require_same_tokens()
+            except (CheckpointError, InputError) as error:
+                failure = error
+        shared = self._partner and fetches and jax.process_count() > 1
+        if shared and multihost_utils.process_allgather(np.int32(failure is not None)).any():
+            failure = failure or CheckpointError("another process could not get it")
+        if self._partner and not failure:
+            return
+        name = "mtp" if self.target.has_mtp(fetches) else "ngram"
+        try:
+            self._take_drafter(name, fetches)
+        except InputError as error:
+            # The options need a drafter with weights.
+            raise (failure or error) from None
+        if failure:
+            _log.warning("Drafting with %s in place of %s: %s", name, self._partner, failure)
+
+    def _take_drafter(self, name: str, fetches: bool) -> None:
+        options = self.options
+        self.drafter = self._open_drafter(name, fetches)
+        self.drafter_name = self.drafter.name if self.drafter and name != "mtp" else name
+        self._saved = None
+        if options.adapter and self.drafter:
+            from tts_jax.loading.adapters import SavedAdapter  # Orbax takes a second to import.
+
+            self._saved = SavedAdapter.open(options.adapter.expanduser(), self.target, self.drafter)
+            self.drafter = self._saved.drafter
+        drafter = self._pair(self.drafter) if self.drafter else assembly.WEIGHTLESS_DRAFTERS[name]
+        saved = self._saved.manifest.trains if self._saved else None
+        menu = assembly.menu_for(options, self.device, drafter, rows=1)
+        self.decoder = assembly.decoder_for(options, menu, self.target.language_model, drafter, saved)
+        self.int8_target, self.int8_drafter = options.quantize == "int8", self._wants_int8_drafter()
+
+    def _open_drafter(self, name: str, fetches: bool) -> Checkpoint | None:
+        if name in assembly.WEIGHTLESS_DRAFTERS:
+            return None
+        if name == "mtp" and not self.target.has_mtp(fetches):
+            raise CheckpointError(f"{self.target.name} has no MTP head; name another drafter, or ngram")
+        return (self.target if name == "mtp" else self.opened[name]).as_drafter
+
+    def _pair(self, checkpoint: Checkpoint) -> Drafter:
+        with naming(f"{checkpoint.role} cannot draft for {self.target.name}"):
+            window, taps = self.options.drafter_window, self.options.drafter_taps
+            return checkpoint.drafter_for(self.target.language_model, window, taps)
+
+    def _wants_int8_drafter(self) -> bool:
+        options, learner = self.options, self.decoder.learner
+        full = learner is not None and isinstance(learner.trains, FullWeights)
+        if full and (options.int8_drafter or (self.drafter and self.drafter.model.config.weight_block_size)):
+            raise InputError("a quantised drafter cannot go with training or loading full weights")
+        if options.int8_drafter is not None:
+            return options.int8_drafter
+        if self.drafter is self.target:
+            return bool(options.quantize) and not full
+        # An adapter that is saved or loaded belongs to the weights as published.
+        exact = full or options.adapt == "on" or options.adapter
+        return (self.device.int8_drafter or bool(options.quantize)) and not exact
