@@ -39,6 +39,7 @@ class Request(NamedTuple):
         lasting: How many of its tokens the next turn will begin with; 0 if none will follow.
         error: Why it cannot be answered.
         has_own_seed: Its randomness is then that of a lone request, wherever it stands.
+        coupled: Whether `coupled` verifies it, whatever the engine's rule is.
     """
 
     record: Record
@@ -52,6 +53,7 @@ class Request(NamedTuple):
     lasting: int = 0
     error: str | None = None
     has_own_seed: bool = False
+    coupled: bool = False
 
     @property
     def turn(self) -> int:

@@ -23,7 +23,7 @@ def digest(subject: object) -> str:
 @functools.cache
 def source_digest() -> str:
     """Stands for the version, which a pull into a clone need not change."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256(sources).hexdigest()[:24]
 
 
