@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support import tiny
-from tts_jax.text.stream import TextStream, split_reasoning
+from tts_jax.text.stream import TextStream
 
 
 def sentencepiece_like():
@@ -108,4 +110,39 @@ def test_a_stop_string_sees_the_special_tokens_that_it_spells_out(kind, stop, te
 def test_reasoning_is_found_between_special_tokens():
     stream = TextStream(backend := TOKENIZERS["split"], ())
     assert "".join(map(stream.push, backend.encode("<think>a<s></think>b").ids)) == "ab"
-    assert split_reasoning("", stream.with_reasoning_tags()) == ("a", "b")
+    assert stream.parts() == ("a", "b")
+
+
+def parts_of_the_whole(end_of_prompt, text, tagged):
+    if not (tagged.lstrip().startswith("<think>") or end_of_prompt.rstrip().endswith("<think>")):
+        return None, text
+    reasoning, _, answer = tagged.lstrip().removeprefix("<think>").partition("</think>")
+    return reasoning.strip(), answer.lstrip()
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_pieces_join_to_the_reasoning_and_the_answer(kind):
+    backend, rng = TOKENIZERS[kind], random.Random(0)
+    words = ["<think>", "</think>", "</think>", "<", "</th", "ink>", "<thi", " ", "\n\n", "a", "你", "<s>"]
+    runs = [*(backend.encode(word).ids for word in words), [0xE4], [0xBD]]
+    for _ in range(1500):
+        end_of_prompt = rng.choice(["", "", "<think>\n"])
+        stops = rng.choice([(), (), ["a "], ["</think>"], ["\n\na", "<s>a"]])
+        chosen = [rng.choice(runs[:1] * 8 + runs), *rng.choices(runs, k=rng.randrange(10))]
+        stream, pieces, text = TextStream(backend, stops, end_of_prompt), [], ""
+        for token in (token for run in chosen for token in run):
+            text += "" if stream.stopped else stream.push(token)
+            pieces += [stream.take()] if rng.random() < 0.7 else []
+        text += stream.flush()
+        reasoning, answer = parts_of_the_whole(end_of_prompt, text, stream.with_reasoning_tags())
+        assert [*map("".join, zip(*pieces, stream.take(), strict=True))] == [text, reasoning or "", answer]
+        assert stream.parts() == (reasoning, answer)
+        assert stream.take() == ("", "", "")
+
+
+def test_reasoning_and_answer_are_given_before_the_end():
+    stream = TextStream(TOKENIZERS["bytes"], ())
+    for text, reasoning, answer in [("<think>\na \n</", "a", ""), ("think>\n\nb ", "", "b ")]:
+        for token in text.encode():
+            stream.push(token)
+        assert stream.take() == (text, reasoning, answer)

@@ -3,19 +3,21 @@
 import operator
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tokenizers
 
-_OPEN, _CLOSE = "<think>", "</think>"
+from tts_jax.text.reasoning import CLOSE, OPEN, Splitter, split_reasoning
+
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
-def split_reasoning(end_of_prompt: str, text: str) -> tuple[str | None, str]:
-    """A thinking model's reasoning and its answer. Some templates open the reasoning in the prompt."""
-    if not (text.lstrip().startswith(_OPEN) or end_of_prompt.rstrip().endswith(_OPEN)):
-        return None, text
-    reasoning, _, answer = text.lstrip().removeprefix(_OPEN).partition(_CLOSE)
-    return reasoning.strip(), answer.lstrip()
+class Piece(NamedTuple):
+    """What has been added to an answer's text, and to its two parts."""
+
+    text: str
+    reasoning: str
+    answer: str
 
 
 class TextStream:
@@ -28,7 +30,9 @@ class TextStream:
     of another, and it raises on a stray byte.
     """
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, stops: Sequence[str], end_of_prompt: str = ""
+    ) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         # Some tokenizers drop the space before a first word, so tokens are decoded after another.
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
@@ -38,7 +42,11 @@ class TextStream:
         self._unfinished: list[int] = []
         # Places in the text: where the unfinished tokens begin, what is final, and what has been given out.
         self._start = self._settled = self._released = 0
-        self.stopped = False
+        self.stopped = self._ended = False
+        self._end_of_prompt, self._splitter = end_of_prompt, Splitter(end_of_prompt)
+        # The tags that are special tokens and are yet to be taken, and how much of the text has been.
+        self._tags: list[tuple[int, str]] = []
+        self._taken = self._answered = 0
 
     def push(self, token: int) -> str:
         self._decode(token)
@@ -54,11 +62,27 @@ class TextStream:
 
     def flush(self) -> str:
         """All that was held back."""
+        self._ended = True
         return self._release(len(self._text))
+
+    def take(self) -> Piece:
+        """What has been released since the last call."""
+        start, end = self._taken, self._released
+        tags = [tag for tag in self._tags if self._ended or tag[0] <= end]
+        self._taken, self._tags = end, [tag for tag in self._tags if tag not in tags]
+        reasoning, answer = self._splitter.feed(self._interleaved(tags, start, end)[0], self._ended)
+        if self._splitter.thinks is False:
+            answer, self._answered = self._text[self._answered : end], end
+        return Piece(self._text[start:end], reasoning, answer)
+
+    def parts(self) -> tuple[str | None, str]:
+        """The whole reasoning, or None if the model did not think, and the whole answer."""
+        reasoning, answer = split_reasoning(self._end_of_prompt, self.with_reasoning_tags())
+        return reasoning, self._text if reasoning is None else answer
 
     def with_reasoning_tags(self) -> str:
         """The whole text, with those tags even if they are special tokens."""
-        return self._seen_by(_OPEN + _CLOSE, 0)[0]
+        return self._seen_by(OPEN + CLOSE, 0)[0]
 
     def _release(self, end: int) -> str:
         start, self._released = self._released, max(end, self._released)
@@ -67,16 +91,21 @@ class TextStream:
     def _seen_by(self, marker: str, start: int) -> tuple[str, list[int]]:
         """The text from `start` with the special tokens in `marker`, and each character's place."""
         specials = [(place, text) for place, text in self._specials if place >= start and text in marker]
+        return self._interleaved(specials, start, len(self._text))
+
+    def _interleaved(self, specials: list[tuple[int, str]], start: int, end: int) -> tuple[str, list[int]]:
         characters = [(place, character) for place, text in specials for character in text]
-        characters = sorted([*characters, *enumerate(self._text[start:], start)], key=operator.itemgetter(0))
+        characters += enumerate(self._text[start:end], start)
+        characters.sort(key=operator.itemgetter(0))
         return "".join(character for _, character in characters), [place for place, _ in characters]
 
     def _decode(self, token: int) -> None:
         if (piece := self._tokenizer.id_to_token(token)) is None:
             return
         if not self._tokenizer.decode([token]) and self._tokenizer.decode([token], skip_special_tokens=False):
-            if any(piece in marker for marker in (*self._stops, _OPEN, _CLOSE)):
+            if any(piece in marker for marker in (*self._stops, OPEN, CLOSE)):
                 self._specials.append((len(self._text), piece))
+                self._tags += self._specials[-1:] if piece in OPEN + CLOSE else []
             return
         self._unfinished.append(token)
         text = self._tokenizer.decode(self._anchor + self._unfinished)[self._anchor_length :]

@@ -15,7 +15,7 @@ from tts_jax.errors import CheckpointError, InputError, TooLongError
 from tts_jax.options import GenerationOptions
 from tts_jax.text import messages as spellings
 from tts_jax.text.limits import LONGEST_RECORD
-from tts_jax.text.stream import split_reasoning
+from tts_jax.text.reasoning import split_reasoning
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
