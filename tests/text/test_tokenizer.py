@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support import tiny
 from tts_jax import InputError
 from tts_jax.options import GenerationOptions
-from tts_jax.text.tokenizer import Tokenizer
+from tts_jax.text.tokenizer import TokenIds, Tokenizer
 
 TURNS = (
     "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
@@ -110,3 +110,11 @@ def test_a_raw_prompt_has_one_bos(named_by, tmp_path):
     tokenizer = saved(tmp_path, words, **({} if named_by == "post-processor" else {"add_bos_token": True}))
     assert encode(tokenizer, "a", raw=True) == encode(tokenizer, "<s>a", raw=True) == [tiny.START, *b"a"]
     assert encode(tokenizer, "a")[:2] == [tiny.START, *b"u"]
+
+
+def test_ids_are_taken_as_they_are(tokenizer):
+    assert encode(tokenizer, TokenIds([0, 257, 97])) == [0, 257, 97]
+    faults = {(): "is empty", (1, 258): "no token 258; its ids are from 0 to 257", (1,) * 2048: "2048 tokens"}
+    for ids, cause in faults.items():
+        with pytest.raises(InputError, match=cause):
+            encode(tokenizer, TokenIds(ids))

@@ -1,15 +1,13 @@
 """Tokens to text as they arrive, up to the first stop string."""
 
 import operator
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import tokenizers
 
 from tts_jax.text.reasoning import CLOSE, OPEN, Splitter, split_reasoning
-
-_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+from tts_jax.text.vocabulary import BYTE
 
 
 class Piece(NamedTuple):
@@ -109,7 +107,7 @@ class TextStream:
             return
         self._unfinished.append(token)
         text = self._tokenizer.decode(self._anchor + self._unfinished)[self._anchor_length :]
-        whole, is_byte = text.rstrip("\ufffd"), _BYTE.fullmatch(piece)
+        whole, is_byte = text.rstrip("\ufffd"), BYTE.fullmatch(piece)
         # SentencePiece's bytes are decoded by the run, so one that is invalid changes those before it.
         if not is_byte or self._start + len(whole) > len(self._text):
             self._text = self._text[: self._start] + whole

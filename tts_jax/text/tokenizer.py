@@ -14,11 +14,17 @@ from numpy.typing import ArrayLike
 from tts_jax.errors import CheckpointError, InputError, TooLongError
 from tts_jax.options import GenerationOptions
 from tts_jax.text import messages as spellings
+from tts_jax.text import vocabulary
 from tts_jax.text.limits import LONGEST_RECORD
 from tts_jax.text.reasoning import split_reasoning
 
+
+class TokenIds(tuple[int, ...]):
+    """A prompt that has been tokenised already, and to which nothing is added."""
+
+
 Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Messages
+Prompt = str | Messages | TokenIds
 
 _LONGEST_TOKEN = 256
 # Llama 3.1's. The template of 3.2 would write today's, and a seed would then give other text on another day.
@@ -52,6 +58,7 @@ class Tokenizer:
             self._config = json.loads(config.read_bytes()) if config.is_file() else {}
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise CheckpointError(f"cannot read the tokenizer of {name}: {error}") from error
+        self._size = len(self._tokenizer)
         self._tokenizer.chat_template = template or self._tokenizer.chat_template
 
     @property
@@ -66,31 +73,31 @@ class Tokenizer:
     def has_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
+    @property
+    def description(self) -> dict[str, Any]:
+        names = ("eos_token", "bos_token", "pad_token", "chat_template")
+        return {name: getattr(self._tokenizer, name) for name in names}
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        """With no template, and of any length."""
+        if add_special_tokens:
+            return self._encode_raw(text)
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        # Unlike `decode`, this lets other threads run.
+        return self.backend.decode_batch([self._known(ids)], skip_special_tokens=False)[0]
+
+    def spell(self, token: int) -> bytes:
+        """A token's bytes, which need not be whole characters."""
+        return vocabulary.bytes_of(self.backend, token)
+
     def encode(self, prompt: Prompt, options: GenerationOptions, context: int, version: int = 2) -> list[int]:
         """The ids of a prompt, which must leave room in `context` for an answer. `version` is a record's."""
-        plain = isinstance(prompt, str) and (options.raw or not self.has_template)
-        if isinstance(prompt, str) and not (prompt if plain else prompt.strip()):
-            raise InputError("the prompt is empty")
-        if options.thinking is not None:
-            self._note_ignored_thinking()
-        as_written = plain and options.system is None
-        messages = [] if as_written else self._messages(prompt, options, version)
-        text = str(prompt) if as_written else json.dumps(messages, ensure_ascii=False, default=str)
-        if len(text) > min(context * _LONGEST_TOKEN, LONGEST_RECORD):
-            raise TooLongError(
-                f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid UTF-8: {error}") from None
-
-        if as_written:
-            ids = self._encode_raw(text) if version > 1 else self._tokenizer.encode(text, verbose=False)
+        if isinstance(prompt, TokenIds):
+            ids = self._known(prompt)
         else:
-            continues = messages[-1]["role"] == "assistant" and version > 1
-            ending = "continue_final_message" if continues else "add_generation_prompt"
-            ids = self._apply(messages, options, sanitize_control_tokens=version > 1, **{ending: True})
+            ids = self._encode_text(prompt, options, context, version)
         if not ids:
             raise InputError("the prompt is empty")
         if len(ids) >= context:
@@ -128,6 +135,37 @@ class Tokenizer:
                     f"{other.name} has another tokenizer than {self.name}: id {token_id} is {theirs!r} "
                     f"in one and {ours!r} in the other; choose a drafter of the same family, or ngram"
                 )
+
+    def _known(self, ids: Sequence[int]) -> list[int]:
+        if (unknown := next((each for each in ids if not 0 <= each < self._size), None)) is not None:
+            raise InputError(f"{self.name} has no token {unknown}; its ids are from 0 to {self._size - 1}")
+        return list(ids)
+
+    def _encode_text(
+        self, prompt: str | Messages, options: GenerationOptions, context: int, version: int
+    ) -> list[int]:
+        plain = isinstance(prompt, str) and (options.raw or not self.has_template)
+        if isinstance(prompt, str) and not (prompt if plain else prompt.strip()):
+            raise InputError("the prompt is empty")
+        if options.thinking is not None:
+            self._note_ignored_thinking()
+        as_written = plain and options.system is None
+        messages = [] if as_written else self._messages(prompt, options, version)
+        text = str(prompt) if as_written else json.dumps(messages, ensure_ascii=False, default=str)
+        if len(text) > min(context * _LONGEST_TOKEN, LONGEST_RECORD):
+            raise TooLongError(
+                f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid UTF-8: {error}") from None
+
+        if as_written:
+            return self._encode_raw(text) if version > 1 else self._tokenizer.encode(text, verbose=False)
+        continues = messages[-1]["role"] == "assistant" and version > 1
+        ending = "continue_final_message" if continues else "add_generation_prompt"
+        return self._apply(messages, options, sanitize_control_tokens=version > 1, **{ending: True})
 
     def _note_ignored_thinking(self) -> None:
         if not self._ignored_thinking and "enable_thinking" not in str(self._tokenizer.chat_template):
