@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 from tts_jax.errors import InputError
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.models import dflash, eagle3, layout
-from tts_jax.models.config import ModelConfig, text_part
+from tts_jax.models.config import ModelConfig
+from tts_jax.models.config_file import text_part
 from tts_jax.models.network import HEAD, TABLE, Network, Tensors
 from tts_jax.options import DistillOptions
 
@@ -112,7 +113,7 @@ def starting_tensors(
         if name.endswith("norm.weight"):
             tensors[name] = jnp.ones_like(tensor)
     # The head is the target's, so the norm before it starts as the target's too.
-    tensors["norm.weight"] = base["model.norm.weight"] + base_model.config.family.hybrid
+    tensors["norm.weight"] = base["model.norm.weight"] + base_model.config.family.zero_centred_norms
     # A residual stream is far larger than one, and far larger in some channels than in others.
     tensors["fc.weight"] = (tensors["fc.weight"] / feature_sizes).astype(dtype)
     if HEAD in tensors:
@@ -126,7 +127,7 @@ def starting_tensors(
 
 def as_published(student: Network[Any], tensors: Tensors) -> dict[str, np.ndarray]:
     unpacked = student.packing.unpack(jax.device_get(dict(tensors)))
-    stored = layout.published(student.config, unpacked, fused=student.config.family.hybrid)
+    stored = layout.published(student.config, unpacked, fused=student.config.family.fused_experts)
     # With the whole vocabulary there are no maps, and vLLM would refuse them.
     if "d2t" in stored:
         offsets = stored["d2t"].astype(np.int64)

@@ -18,7 +18,7 @@ from tts_jax.errors import CheckpointError, naming, validated
 from tts_jax.loading import first_reading, identity
 from tts_jax.loading.source import QUANTISATION_FILE, SENTENCEPIECE_FILE, Source
 from tts_jax.loading.tensors import TensorFiles, files_at_hand, stored_names
-from tts_jax.models.config import USE_INSTEAD, text_part
+from tts_jax.models.config_file import USE_INSTEAD, text_part
 from tts_jax.models.dflash import DFlashModel
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.models.mtp import MtpModel

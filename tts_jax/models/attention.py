@@ -31,7 +31,8 @@ class Context(NamedTuple):
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, input_size: int | None = None) -> None:
-        self.head_dim, self.gated, self.widths = config.head_dim, config.family.hybrid, config.qkv_widths
+        self.head_dim, self.widths = config.head_dim, config.qkv_widths
+        self.gated, self.zero_centred = config.family.gated_attention, config.family.zero_centred_norms
         size, bias = input_size or config.hidden_size, config.attention_bias
         self.qkv_proj = Linear(size, config.num_key_value_heads * sum(self.widths), bias=bias)
         self.o_proj = Linear(config.num_attention_heads * config.head_dim, config.hidden_size, bias=bias)
@@ -63,5 +64,5 @@ class Attention(nnx.Module):
             heads = jnp.concatenate([heads[:, :, :, :-2:2], heads[:, :, :, -2:]], axis=3)
         if self.q_norm and self.k_norm:
             weights = self.q_norm.weight.get_value(), self.k_norm.weight.get_value()
-            norms = ops.HeadNorms(*weights, jnp.float32(self.epsilon), centre=jnp.float32(self.gated))
+            norms = ops.HeadNorms(*weights, jnp.float32(self.epsilon), centre=jnp.float32(self.zero_centred))
         return *ops.split_heads(heads, rotate, norms), gates

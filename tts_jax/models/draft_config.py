@@ -5,6 +5,7 @@ from typing import Any
 
 from tts_jax.errors import CheckpointError
 from tts_jax.models.config import ModelConfig
+from tts_jax.models.config_file import read_config
 
 _UNSUPPORTED_KEYS = ("attention_sink_bias", "use_swa", "causal_head", "parallel_drafting")
 _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
@@ -41,7 +42,7 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
 def layers_of(keys: Mapping[str, Any]) -> tuple[ModelConfig, tuple[int | None, ...]]:
     """The config of a drafter's layers, and each one's sliding window."""
     about_windows = ("architectures", "layer_types", "sliding_window")
-    config = ModelConfig.from_dict({key: value for key, value in keys.items() if key not in about_windows})
+    config = read_config({key: value for key, value in keys.items() if key not in about_windows})
     if config.experts or config.deltanet:
         raise CheckpointError(f"drafters with layers of {config.model_type} are not supported")
     kinds = keys.get("layer_types") or ["full_attention"] * config.num_hidden_layers

@@ -28,7 +28,7 @@ def arranged(
     stack: Callable[[list[Any]], Any] = jnp.stack,
 ) -> dict[str, Any]:
     """Only `cut` and `stack` touch the arrays, which may therefore still be on disk."""
-    tensors, joined = {}, _joined(config)
+    tensors, joined = {}, config.family.joined(config)
     experts: dict[str, dict[int, Any]] = collections.defaultdict(dict)
     for name, tensor in published.items():
         if single := _ONE_EXPERT.fullmatch(name):
@@ -57,7 +57,7 @@ def published(config: ModelConfig, tensors: Mapping[str, np.ndarray], fused: boo
     for name in [name for name in tensors if ".experts." in name and not fused]:
         prefix, _, projection = name.rpartition(".")
         stored |= {f"{prefix}.{n}.{projection}.weight": each for n, each in enumerate(stored.pop(name))}
-    for ending, (axis, sizes) in _joined(config).items():
+    for ending, (axis, sizes) in config.family.joined(config).items():
         first = next(iter(sizes))
         for prefix in [name.removesuffix(first) for name in stored if name.endswith(first)]:
             stored[prefix + ending] = np.concatenate([stored.pop(prefix + part) for part in sizes], axis)
@@ -66,20 +66,7 @@ def published(config: ModelConfig, tensors: Mapping[str, np.ndarray], fused: boo
 
 def published_name(config: ModelConfig, name: str) -> str:
     """Of the tensor that `arranged` cuts this one from."""
-    for ending, (_, sizes) in _joined(config).items():
+    for ending, (_, sizes) in config.family.joined(config).items():
         if part := next(filter(name.endswith, sizes), None):
             return name.removesuffix(part) + ending
     return name
-
-
-def _joined(config: ModelConfig) -> dict[str, tuple[int, dict[str, int]]]:
-    """By the end of a published name: the axis along which it is joined, and the size of each part."""
-    joined = {}
-    if config.experts:
-        parts = dict.fromkeys(("experts.gate_proj", "experts.up_proj"), config.experts.moe_intermediate_size)
-        joined["experts.gate_up_proj"] = (1, parts)
-    if config.deltanet:
-        widths = dict(zip("qkv", config.deltanet.widths, strict=True))
-        joined["in_proj_qkv.weight"] = (0, {f"in_proj_{part}.weight": n for part, n in widths.items()})
-        joined["conv1d.weight"] = (0, {f"conv1d_{part}": n for part, n in widths.items()})
-    return joined

@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt
 
 from tts_jax.errors import CheckpointError, validated
 from tts_jax.models.config import ModelConfig
+from tts_jax.models.config_file import read_config
 from tts_jax.models.layers import Linear
 from tts_jax.models.network import Network
 from tts_jax.models.transformer import Transformer
@@ -42,7 +43,7 @@ class PardModel(Network[Pard]):
         own = validated(PardConfig, keys, CheckpointError)
         if second and not (own.pard2_target_layers and own.pard2_target_dim):
             raise CheckpointError("a PARD-2 config needs pard2_target_layers and pard2_target_dim")
-        return cls(ModelConfig.from_dict(config), own)
+        return cls(read_config(config), own)
 
     def build(self) -> Pard:
         return Pard(self.config, self.own)

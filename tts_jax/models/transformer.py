@@ -35,7 +35,7 @@ class Reading(NamedTuple):
 
 
 def stream_norm(config: ModelConfig) -> RMSNorm:
-    return RMSNorm(config.hidden_size, config.rms_norm_eps, zero_centred=config.family.hybrid)
+    return RMSNorm(config.hidden_size, config.rms_norm_eps, zero_centred=config.family.zero_centred_norms)
 
 
 class Layer(nnx.Module):
