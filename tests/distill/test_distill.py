@@ -17,10 +17,10 @@ from tests.support import authors, reference, tiny
 from tts_jax.cli.main import app
 from tts_jax.distill import students, texts
 from tts_jax.distill.workspace import Workspace
+from tts_jax.drafters.kinds import recognise
 from tts_jax.jobs.prompts import Record
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.tensors import TensorFiles
-from tts_jax.models.recognition import recognise
 from tts_jax.options import DistillOptions
 
 SMALL = (

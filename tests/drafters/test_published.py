@@ -14,7 +14,7 @@ import torch
 import tts_jax
 from tests.support import authors, reference, tiny
 from tests.support.drafting import PROMPTS, assert_same_logits, in_part
-from tts_jax.models.recognition import recognise
+from tts_jax.drafters.kinds import recognise
 from tts_jax.planning.plan import Cost
 from tts_jax.serving.cost_table import CostTable
 

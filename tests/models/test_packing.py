@@ -8,10 +8,10 @@ import safetensors.torch
 
 import tts_jax
 from tests.support import authors, qwen, reference, tiny
+from tts_jax.drafters.kinds import recognise
 from tts_jax.loading import reading
 from tts_jax.models import layout
 from tts_jax.models.network import quantise
-from tts_jax.models.recognition import recognise
 
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},

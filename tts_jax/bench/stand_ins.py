@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from tts_jax.api import Engine
 from tts_jax.distill.students import as_published
+from tts_jax.drafters.kinds import recognise
 from tts_jax.errors import InputError
 from tts_jax.jobs.prompts import Record
 from tts_jax.loading.checkpoint import Checkpoint
@@ -21,7 +22,6 @@ from tts_jax.loading.export import write_checkpoint
 from tts_jax.models import sharding
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.models.network import Tensors, quantise
-from tts_jax.models.recognition import recognise
 from tts_jax.options import EngineOptions, MeshShape
 from tts_jax.system.progress import Progress
 

@@ -16,13 +16,12 @@ from tts_jax.distill import students, texts, workspace
 from tts_jax.distill.texts import Text
 from tts_jax.distill.training import Lesson, Trainer
 from tts_jax.drafters.base import Weights
-from tts_jax.drafters.pairing import drafter_for
+from tts_jax.drafters.kinds import drafter_for, recognise
 from tts_jax.errors import InputError, NumericalError
 from tts_jax.jobs import version1
 from tts_jax.loading import hardware
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.export import write_checkpoint
-from tts_jax.models.recognition import recognise
 from tts_jax.options import DistillOptions, EngineOptions
 from tts_jax.system.progress import Progress
 

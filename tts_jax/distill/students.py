@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from tts_jax.drafters import dflash, eagle3
 from tts_jax.errors import InputError
 from tts_jax.loading.checkpoint import Checkpoint
-from tts_jax.models import dflash, eagle3, layout
+from tts_jax.models import layout
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.config_file import text_part
 from tts_jax.models.network import HEAD, TABLE, Network, Tensors

@@ -1,8 +1,7 @@
-"""Drafters that guess every position of a draft in one pass: DFlash and PARD."""
+"""Drafters that guess every position of a draft in one pass, such as DFlash and PARD."""
 
 import abc
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -14,13 +13,11 @@ from tts_jax.core.rows import gather_rows
 from tts_jax.core.transcript import Transcript
 from tts_jax.core.tree import NO_TOKEN, Tree
 from tts_jax.drafters import neural
-from tts_jax.drafters.base import DraftRequest, Observation, Proposal, Weights, over
+from tts_jax.drafters.base import DraftRequest, Proposal, Weights, over
 from tts_jax.drafters.growth import Sources, TreeBuilder
 from tts_jax.drafters.neural import Memory, NeuralDrafter, Record
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache
-from tts_jax.models.dflash import DFlashModel
-from tts_jax.models.pard import PardModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,91 +100,8 @@ def _grow_at_once(logits: Float[Array, "B L V"], order: DraftRequest) -> tuple[T
     return growth, Sources.of(drawn)
 
 
-def _masked(
+def masked(
     roots: Int[Array, "B S"], positions: Int[Array, "B S"], mask: int, size: int, real: Bool[Array, "B S"]
 ) -> Block:
     tokens = jnp.where(jnp.arange(size) == 0, roots[..., None], mask)
     return neural.side_by_side(tokens, positions, jnp.tri(size, dtype=bool), real[..., None].repeat(size, -1))
-
-
-@dataclasses.dataclass(frozen=True)
-class DFlashDrafter(ParallelDrafter):
-    """It always reads its whole block, as it was trained to, however few tokens are drafted."""
-
-    model: DFlashModel
-
-    @property
-    def depth_decay(self) -> float:
-        return math.exp(-1 / 7)
-
-    @property
-    def longest_draft(self) -> int:
-        return self.model.own.block_size - (not self.model.own.sample_from_anchor)
-
-    @property
-    def free_length(self) -> int:
-        return self.longest_draft
-
-    def observe(self, weights: Weights, state: Memory, transcript: Transcript, seen: Observation) -> Memory:
-        real = jnp.arange(seen.features.shape[1])[:, None] < seen.counts[:, None, None]
-        entries = self._bind(weights).context(jnp.where(real, seen.features, 0), state.cache)
-        return state._replace(cache=state.cache.append(entries, seen.counts))
-
-    def _guess(
-        self,
-        module: Any,
-        cache: Cache,
-        roots: Array,
-        positions: Array,
-        features: Array,
-        length: int,
-        real: Array,
-    ) -> Float[Array, "B S L H"]:
-        own = self.model.own
-        block = _masked(roots, positions, own.mask_token_id, own.block_size, real)
-        hidden = module.read(block.within(self.window, own.window_from_root), cache)
-        return hidden.reshape(*roots.shape, own.block_size, -1)[:, :, -self.longest_draft :][:, :, :length]
-
-    def _reads_previous(self, module: Any) -> bool:
-        return bool(module.markov_head or module.candidate_selector)
-
-    def _given_previous(self, module: Any, *rows: Array, previous: Int[Array, "B N"], drawing: bool) -> Array:
-        return module.given_previous(*rows, previous, drawing)
-
-
-@dataclasses.dataclass(frozen=True)
-class PardDrafter(ParallelDrafter):
-    model: PardModel
-
-    @property
-    def depth_decay(self) -> float:
-        return 0.7
-
-    @property
-    def free_length(self) -> int:
-        return 12
-
-    def observe(self, weights: Weights, state: Memory, transcript: Transcript, seen: Observation) -> Memory:
-        module, cache, width = self._bind(weights), state.cache, seen.features.shape[1]
-        counts = jnp.clip(transcript.lengths - 1 - cache.lengths, 0, width)
-        block = Block.from_text(transcript.window(cache.lengths, width), cache, counts)
-        before = jnp.concatenate([state.feature[:, None], seen.features[:, :-1]], axis=1)
-        reading = module.read(block.within(self.window), cache, hints=self._hints(module, before))
-        return neural.with_feature(state, seen)._replace(cache=cache.append(reading.entries, counts))
-
-    def _guess(
-        self,
-        module: Any,
-        cache: Cache,
-        roots: Array,
-        positions: Array,
-        features: Array,
-        length: int,
-        real: Array,
-    ) -> Float[Array, "B S L H"]:
-        block = _masked(roots, positions, self.model.own.pard_token, length, real).within(self.window)
-        hints = self._hints(module, features.repeat(length, axis=1))
-        return module.read(block, cache, hints=hints).hidden.reshape(*roots.shape, length, -1)
-
-    def _hints(self, module: Any, features: Float[Array, "B N F"]) -> Float[Array, "B N H"] | float:
-        return self.model.own.pard2_scale * module.target_proj(features) if self.taps else 0.0

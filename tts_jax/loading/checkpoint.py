@@ -12,18 +12,17 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from tts_jax.drafters.dflash import DFlashModel
+from tts_jax.drafters.kinds import drafter_for, recognise
+from tts_jax.drafters.mtp import MtpModel
 from tts_jax.drafters.neural import NeuralDrafter
-from tts_jax.drafters.pairing import drafter_for
 from tts_jax.errors import CheckpointError, naming, validated
 from tts_jax.loading import first_reading, identity
 from tts_jax.loading.source import QUANTISATION_FILE, SENTENCEPIECE_FILE, Source
 from tts_jax.loading.tensors import TensorFiles, files_at_hand, stored_names
 from tts_jax.models.config_file import USE_INSTEAD, text_part
-from tts_jax.models.dflash import DFlashModel
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.models.mtp import MtpModel
 from tts_jax.models.network import HEAD, Tensors
-from tts_jax.models.recognition import recognise
 from tts_jax.options import EngineOptions, SamplingOptions
 from tts_jax.system.progress import Progress, silent
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tts_jax.models import draft_config
-from tts_jax.models.dflash import DFlashModel
-from tts_jax.models.eagle3 import Eagle3Model
+from tts_jax.drafters import draft_config
+from tts_jax.drafters.dflash import DFlashModel
+from tts_jax.drafters.eagle3 import Eagle3Model
 from tts_jax.models.network import Network
 
 

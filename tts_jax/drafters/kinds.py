@@ -1,18 +1,36 @@
-"""Makes a drafter of a network, if the network suits the target."""
+"""The kinds of drafter with weights: which one a config describes, and whether it suits a target."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from tts_jax.drafters import dflash, draft_config, eagle3, mtp, pard
 from tts_jax.drafters.feedback import FeedbackDrafter
 from tts_jax.drafters.model import ModelDrafter
+from tts_jax.drafters.network import DraftNetwork
 from tts_jax.drafters.neural import NeuralDrafter
-from tts_jax.drafters.parallel import DFlashDrafter, PardDrafter
 from tts_jax.errors import CheckpointError, InputError
-from tts_jax.models import eagle3
-from tts_jax.models.dflash import DFlashModel
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.models.mtp import MtpModel
 from tts_jax.models.network import Network
-from tts_jax.models.pard import PardModel
+
+KINDS: dict[type[DraftNetwork[Any]], type[NeuralDrafter]] = {
+    dflash.DFlashModel: dflash.DFlashDrafter,
+    eagle3.Eagle3Model: FeedbackDrafter,
+    pard.PardModel: pard.PardDrafter,
+    mtp.MtpModel: FeedbackDrafter,
+}
+"""Each network, and what drafts with it. The first that recognises a config has it."""
+
+
+def recognise(config: Mapping[str, Any]) -> Network[Any]:
+    """The network that a `config.json` describes: a drafter's, or else a language model."""
+    if "peagle" in draft_config.names(config):
+        raise CheckpointError("P-EAGLE drafters are not supported")
+    for network in KINDS:
+        if model := network.recognise(config):
+            return model
+    if kind := config.get("speculators_model_type"):
+        raise CheckpointError(f"speculators of type {kind!r} are not supported")
+    return LanguageModel.from_config(config)
 
 
 def drafter_for(
@@ -34,20 +52,8 @@ def drafter_for(
     kind: type[NeuralDrafter] = ModelDrafter
     own_taps: tuple[int, ...] = ()
     expected: dict[str, int | None] = {}
-    if isinstance(model, DFlashModel):
-        kind, own_taps = DFlashDrafter, model.own.taps
-        expected = model.config.model_dump(include={"hidden_size", "vocab_size"})
-        expected["num_hidden_layers"] = model.own.num_target_layers
-    elif isinstance(model, eagle3.Eagle3Model):
-        kind, own_taps = FeedbackDrafter, model.own.taps or eagle3.default_taps(layers)
-        expected = {"hidden_size": model.own.target_hidden_size, "vocab_size": model.config.vocab_size}
-    elif isinstance(model, MtpModel):
-        kind, own_taps = FeedbackDrafter, (layers,)
-        expected = model.config.model_dump(include={"hidden_size", "vocab_size"})
-    elif isinstance(model, PardModel):
-        kind = PardDrafter
-        own_taps = tuple(tap + (layers + 1) * (tap < 0) for tap in model.own.pard2_target_layers)
-        expected = {"hidden_size": model.own.pard2_target_dim // len(own_taps)} if own_taps else {}
+    if isinstance(model, DraftNetwork):
+        kind, own_taps, expected = KINDS[type(model)], model.taps(layers), model.target_sizes
 
     if model.config.recurrent_layers:
         raise CheckpointError("a model with recurrent layers can draft only through its MTP head")

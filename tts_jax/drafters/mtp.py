@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from tts_jax.drafters.network import DraftNetwork
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Entries
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.layers import Embedding, Head, Linear
-from tts_jax.models.network import Network
 from tts_jax.models.stacks import stacked
 from tts_jax.models.transformer import Layer, run_layers, stream_norm
 
@@ -44,7 +44,7 @@ class Mtp(nnx.Module):
 
 
 @dataclasses.dataclass(frozen=True)
-class MtpModel(Network[Mtp]):
+class MtpModel(DraftNetwork[Mtp]):
     stored_prefix = "mtp."
 
     @classmethod
@@ -53,6 +53,9 @@ class MtpModel(Network[Mtp]):
 
     def build(self) -> Mtp:
         return Mtp(self.config)
+
+    def taps(self, target_layers: int) -> tuple[int, ...]:
+        return (target_layers,)
 
     @property
     def borrowable(self) -> frozenset[str]:

@@ -11,14 +11,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import NonNegativeInt, PositiveInt
 
+from tts_jax.drafters import draft_config
+from tts_jax.drafters.network import DraftNetwork
 from tts_jax.errors import CheckpointError, validated
-from tts_jax.models import draft_config
 from tts_jax.models.attention import Attention, Context
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Entries
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.layers import MLP, Embedding, Head, Linear, RMSNorm, in_target_vocabulary, placeholder
-from tts_jax.models.network import Network
 from tts_jax.models.spec import LayerSpec
 
 _TAPS = 3
@@ -102,12 +102,16 @@ class Eagle3(nnx.Module):
 
 
 @dataclasses.dataclass(frozen=True)
-class Eagle3Model(Network[Eagle3]):
+class Eagle3Model(DraftNetwork[Eagle3]):
     own: Eagle3Config
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def recognise(cls, config: Mapping[str, Any]) -> Self | None:
         """Reads the original layout, and those of SpecForge and speculators."""
+        # The original layout calls itself a Llama, and only its vocabulary tells it apart.
+        is_original = "draft_vocab_size" in config and not config.get("speculators_model_type")
+        if not (is_original or "eagle3" in draft_config.names(config)):
+            return None
         keys, is_speculators = draft_config.flatten(config), "speculators_model_type" in config
         if not is_speculators and "eagle3" not in str(config.get("architectures")).lower():
             # The original code builds one layer, and its config for Vicuna gives the target's 40.
@@ -132,6 +136,13 @@ class Eagle3Model(Network[Eagle3]):
 
     def build(self) -> Eagle3:
         return Eagle3(self.config, self.own)
+
+    def taps(self, target_layers: int) -> tuple[int, ...]:
+        return self.own.taps or default_taps(target_layers)
+
+    @property
+    def target_sizes(self) -> dict[str, int | None]:
+        return {"hidden_size": self.own.target_hidden_size, "vocab_size": self.config.vocab_size}
 
     @property
     def borrowable(self) -> frozenset[str]:

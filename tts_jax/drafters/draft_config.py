@@ -17,6 +17,11 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
 }
 
 
+def names(config: Mapping[str, Any]) -> str:
+    """All that a config calls its kind, in lower case."""
+    return f"{config.get('architectures', '')} {config.get('speculators_model_type', '')}".lower()
+
+
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of every layout in one place. A nested key overrides one at the top level."""
     parts = [config.get(name) or {} for name in ("transformer_layer_config", "dflash_config", "eagle_config")]

@@ -1,6 +1,7 @@
 """DFlash and its successors DFlash2 and DSpark: a block of masks that attends to the target's features."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -11,14 +12,18 @@ from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeInt, PositiveInt
 
 from tts_jax import ops
+from tts_jax.core.transcript import Transcript
+from tts_jax.drafters import draft_config
+from tts_jax.drafters.base import Observation, Weights
+from tts_jax.drafters.network import DraftNetwork
+from tts_jax.drafters.neural import Memory
+from tts_jax.drafters.parallel import ParallelDrafter, masked
 from tts_jax.errors import CheckpointError, validated
-from tts_jax.models import draft_config
 from tts_jax.models.attention import Context
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Entries
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.layers import Embedding, Head, Linear, RMSNorm, in_target_vocabulary, placeholder
-from tts_jax.models.network import Network
 from tts_jax.models.spec import LayerSpec
 from tts_jax.models.stacks import scan_stacks, stacked
 from tts_jax.models.transformer import Layer, run_layers
@@ -178,12 +183,15 @@ class DFlash(nnx.Module):
 
 
 @dataclasses.dataclass(frozen=True)
-class DFlashModel(Network[DFlash]):
+class DFlashModel(DraftNetwork[DFlash]):
     own: DFlashConfig
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def recognise(cls, config: Mapping[str, Any]) -> Self | None:
         """Reads the layouts of z-lab, SpecForge, DeepSpec and speculators."""
+        names = draft_config.names(config)
+        if not ("dflash" in names or "dspark" in names or "dflash_config" in config):
+            return None
         keys = draft_config.flatten(config)
         # The layers are Qwen3's, whatever the target is.
         layers, windows = draft_config.layers_of({**keys, "model_type": "qwen3", "head_dim": _head_dim(keys)})
@@ -203,6 +211,13 @@ class DFlashModel(Network[DFlash]):
     def build(self) -> DFlash:
         return DFlash(self.config, self.own)
 
+    def taps(self, target_layers: int) -> tuple[int, ...]:
+        return self.own.taps
+
+    @property
+    def target_sizes(self) -> dict[str, int | None]:
+        return super().target_sizes | {"num_hidden_layers": self.own.num_target_layers}
+
     @property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         return self.own.layer_specs
@@ -220,6 +235,51 @@ class DFlashModel(Network[DFlash]):
     @property
     def _reduced(self) -> bool:
         return self.own.draft_vocab_size < self.config.vocab_size
+
+
+@dataclasses.dataclass(frozen=True)
+class DFlashDrafter(ParallelDrafter):
+    """It always reads its whole block, as it was trained to, however few tokens are drafted."""
+
+    model: DFlashModel
+
+    @property
+    def depth_decay(self) -> float:
+        return math.exp(-1 / 7)
+
+    @property
+    def longest_draft(self) -> int:
+        return self.model.own.block_size - (not self.model.own.sample_from_anchor)
+
+    @property
+    def free_length(self) -> int:
+        return self.longest_draft
+
+    def observe(self, weights: Weights, state: Memory, transcript: Transcript, seen: Observation) -> Memory:
+        real = jnp.arange(seen.features.shape[1])[:, None] < seen.counts[:, None, None]
+        entries = self._bind(weights).context(jnp.where(real, seen.features, 0), state.cache)
+        return state._replace(cache=state.cache.append(entries, seen.counts))
+
+    def _guess(
+        self,
+        module: Any,
+        cache: Cache,
+        roots: Array,
+        positions: Array,
+        features: Array,
+        length: int,
+        real: Array,
+    ) -> Float[Array, "B S L H"]:
+        own = self.model.own
+        block = masked(roots, positions, own.mask_token_id, own.block_size, real)
+        hidden = module.read(block.within(self.window, own.window_from_root), cache)
+        return hidden.reshape(*roots.shape, own.block_size, -1)[:, :, -self.longest_draft :][:, :, :length]
+
+    def _reads_previous(self, module: Any) -> bool:
+        return bool(module.markov_head or module.candidate_selector)
+
+    def _given_previous(self, module: Any, *rows: Array, previous: Int[Array, "B N"], drawing: bool) -> Array:
+        return module.given_previous(*rows, previous, drawing)
 
 
 def _head_dim(keys: Mapping[str, Any]) -> int | None:
