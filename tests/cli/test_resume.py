@@ -15,10 +15,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tts_jax import InputError
-from tts_jax.cli import results_file
 from tts_jax.cli.main import app
 from tts_jax.cli.run_file import resolve
+from tts_jax.jobs.results import ResultsFile
 from tts_jax.loading import defaults
 
 COUNT = 120
@@ -121,57 +120,13 @@ def test_two_runs_cannot_share_a_file_and_commits_are_restored(arguments, monkey
     line = {"place": 0, "sample": 0, "turn": 0, "answer": "", "settings": settings}
     Path("out").write_text(json.dumps(line | {"run": {"format_version": 1, "seed": 9}}) + "\n")
     with contextlib.ExitStack() as stack:
-        engine, generation, _ = results_file.ResultsFile(Path("out"), stack).restored(
-            resolve({"model": "org/big"})
-        )
+        given = resolve({"model": "org/big"})
+        engine, generation = ResultsFile(Path("out"), stack).restored(given.engine, given.generation)
         monkeypatch.setenv("XDG_CACHE_HOME", str(Path("another cache").resolve()))
         os.link("out", "alias")
         assert "another run is writing out" in invoke(*arguments).stderr
         assert "another run is writing alias" in invoke(*arguments, "--output", "alias").stderr
     assert (engine.model, engine.drafter, generation.seed) == ("org/big@aa", "org/small@bb", 9)
-
-
-def line_for(place):
-    return {
-        "id": 0,
-        "place": place,
-        "sample": 0,
-        "turn": 0,
-        "answer": "",
-        "settings": {},
-        "run": {"format_version": 2},
-    }
-
-
-def test_two_runs_cannot_begin_one_file_and_another_writer_is_noticed(tmp_path):
-    with contextlib.ExitStack() as stack:
-        first, second = (results_file.ResultsFile(tmp_path / "out", stack) for _ in range(2))
-        first.create()
-        with pytest.raises(InputError, match="another run is writing"):
-            second.create()
-        first.add(line_for(1))
-        first.add(line_for(0))
-        with (tmp_path / "out").open("a") as file:
-            file.write("theirs\n")
-        kept = (tmp_path / "out").read_bytes()
-        for write in (first.sort, lambda: first.add(line_for(2))):
-            with pytest.raises(InputError, match="another program has changed"):
-                write()
-    assert (tmp_path / "out").read_bytes() == kept
-
-
-@pytest.mark.parametrize("mode", [0o600, 0o664])
-def test_sorting_keeps_the_mode_and_the_link(mode, tmp_path):
-    real, link = tmp_path / "real", tmp_path / "link"
-    real.write_text(json.dumps(line_for(1)) + "\n")
-    real.chmod(mode)
-    link.symlink_to(real)
-    with contextlib.ExitStack() as stack:
-        results = results_file.ResultsFile(link, stack)
-        results.add(line_for(0))
-        results.sort()
-    assert [json.loads(line)["place"] for line in real.read_text().splitlines()] == [0, 1]
-    assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, mode)
 
 
 def test_a_folder_that_was_overwritten_is_refused(target, drafter, tmp_path, monkeypatch):

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from tts_jax.cli import cluster, summary
-from tts_jax.cli.results_file import FORMAT_VERSION, ResultsFile, describe_run
 from tts_jax.cli.run_file import CommandOptions, RunOptions, require_new, resolve
 from tts_jax.cli.terminal import Terminal
 from tts_jax.errors import InputError
 from tts_jax.jobs import version1
 from tts_jax.jobs.named_sets import read_set
 from tts_jax.jobs.prompts import Record
+from tts_jax.jobs.results import FORMAT_VERSION, ResultsFile, describe_run
 from tts_jax.text import limits
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class _Job:
             require_new(path, "add --resume" if path == command.output else "remove it")
         if command.output:
             self.results = ResultsFile(command.output, self._stack)
-            options = self.results.restored(options)
+            options = RunOptions(*self.results.restored(options.engine, options.generation), command)
         version = self.results.version if self.results else FORMAT_VERSION
         self.records = _read_records(command, version1.reader(version))
         if version == 1:
@@ -90,7 +90,7 @@ class _Job:
         turns = sum(1 + len(record.later_turns) for record in self.records)
         limits.check_answers(turns * command.samples, f"{turns} prompts with --samples {command.samples}")
         options = options._replace(generation=options.generation.seeded())
-        self.run = describe_run(self.records, options)
+        self.run = describe_run(self.records, command.samples, options.generation.seed)
         if self.results:
             self.results.require_same(self.run)
         return options

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import filelock
 import pydantic
 
-from tts_jax.cli.run_file import RunOptions
 from tts_jax.errors import InputError
 from tts_jax.jobs.prompts import Record
+from tts_jax.options import EngineOptions, GenerationOptions
 from tts_jax.system.storage import replacing
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class _Line(pydantic.BaseModel):
     run: dict[str, Any]
 
 
-def describe_run(records: Sequence[Record], options: RunOptions) -> dict[str, Any]:
+def describe_run(records: Sequence[Record], samples: int, seed: int | None) -> dict[str, Any]:
     """What every line holds under "run". The same prompts saved in another way have the same digest."""
     digest = hashlib.sha256()
     for record in records:
@@ -51,8 +51,8 @@ def describe_run(records: Sequence[Record], options: RunOptions) -> dict[str, An
     return {
         "format_version": records[0].version,
         "prompts": digest.hexdigest()[:16],
-        "samples": options.command.samples,
-        "seed": options.generation.seed,
+        "samples": samples,
+        "seed": seed,
     }
 
 
@@ -79,12 +79,14 @@ class ResultsFile:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def restored(self, options: RunOptions) -> RunOptions:
+    def restored(
+        self, engine: EngineOptions, generation: GenerationOptions
+    ) -> tuple[EngineOptions, GenerationOptions]:
         """The options with the stored seed, drafter and commits, where they leave those open."""
         if not self._spans:
-            return options
+            return engine, generation
         line = self._read(next(iter(self._spans)))
-        engine, generation, stored = options.engine, options.generation, line["settings"]
+        stored = line["settings"]
         pinned = {
             role: f"{stored[role]}@{commit}"
             for role in ("model", "drafter")
@@ -97,9 +99,7 @@ class ResultsFile:
         if self.version == 1:
             pinned["generation_config"] = "sampling"
         seed = line["run"]["seed"] if generation.seed is None else generation.seed
-        return options._replace(
-            engine=engine.model_copy(update=pinned), generation=generation.model_copy(update={"seed": seed})
-        )
+        return engine.model_copy(update=pinned), generation.model_copy(update={"seed": seed})
 
     def require_same(self, run: dict[str, Any]) -> None:
         if not self._spans:
