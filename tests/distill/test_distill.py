@@ -20,6 +20,7 @@ from tts_jax.distill.workspace import Workspace
 from tts_jax.drafters.kinds import recognise
 from tts_jax.jobs.prompts import Record
 from tts_jax.loading.checkpoint import Checkpoint
+from tts_jax.loading.export import as_published
 from tts_jax.loading.tensors import TensorFiles
 from tts_jax.options import DistillOptions
 
@@ -99,7 +100,7 @@ def test_an_eagle3_has_maps_only_for_a_reduced_vocabulary(kept, maps, teacher):
     )
     student = recognise(students.student_config(options, target, target, mask=0))
     zeros = {name: np.zeros(shape) for name, shape in student.shapes.items()}
-    assert students.as_published(student, zeros).keys() & {"d2t", "t2d"} == maps
+    assert as_published(student, zeros).keys() & {"d2t", "t2d"} == maps
 
 
 def test_a_turn_with_no_room_gives_no_text(teacher):

@@ -13,12 +13,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from tts_jax.api import Engine
-from tts_jax.distill.students import as_published
 from tts_jax.drafters.kinds import recognise
 from tts_jax.errors import InputError
 from tts_jax.jobs.prompts import Record
 from tts_jax.loading.checkpoint import Checkpoint
-from tts_jax.loading.export import write_checkpoint
+from tts_jax.loading.export import as_published, write_checkpoint
 from tts_jax.models import sharding
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.models.network import Tensors, quantise

@@ -21,7 +21,7 @@ from tts_jax.errors import InputError, NumericalError
 from tts_jax.jobs import version1
 from tts_jax.loading import hardware
 from tts_jax.loading.checkpoint import Checkpoint
-from tts_jax.loading.export import write_checkpoint
+from tts_jax.loading.export import as_published, write_checkpoint
 from tts_jax.options import DistillOptions, EngineOptions
 from tts_jax.system.progress import Progress
 
@@ -118,9 +118,7 @@ class Distillation:
         weights = Weights(self._engine.weights.target, start)
 
         adapter = self._train(trainer, weights, corpus)
-        trained = students.as_published(
-            student, trainer.learner.attach(weights, adapter.served).drafter_tensors
-        )
+        trained = as_published(student, trainer.learner.attach(weights, adapter.served).drafter_tensors)
         words = [] if trainer.drafter.taps else self._base.source.text_files()
         if options.kind in _WINDOWED and not options.base:
             config["drafter_window"] = window = 3 * options.length // 4

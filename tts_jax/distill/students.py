@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 from tts_jax.drafters import dflash, eagle3
 from tts_jax.errors import InputError
 from tts_jax.loading.checkpoint import Checkpoint
-from tts_jax.models import layout
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.config_file import text_part
 from tts_jax.models.network import HEAD, TABLE, Network, Tensors
@@ -124,17 +123,6 @@ def starting_tensors(
         if "d2t" in tensors:
             tensors["d2t"] = jnp.asarray(tokens - np.arange(len(tokens)), jnp.int32)
     return tensors
-
-
-def as_published(student: Network[Any], tensors: Tensors) -> dict[str, np.ndarray]:
-    unpacked = student.packing.unpack(jax.device_get(dict(tensors)))
-    stored = layout.published(student.config, unpacked, fused=student.config.family.fused_experts)
-    # With the whole vocabulary there are no maps, and vLLM would refuse them.
-    if "d2t" in stored:
-        offsets = stored["d2t"].astype(np.int64)
-        kept = np.isin(np.arange(student.config.vocab_size), offsets + np.arange(len(offsets)))
-        stored |= {"d2t": offsets, "t2d": kept}
-    return stored
 
 
 def _attention_layers(config: ModelConfig) -> list[int]:

@@ -19,7 +19,7 @@ from tts_jax.loading.adapters import SavedAdapter
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.source import Source
 from tts_jax.models import layout
-from tts_jax.models.network import HEAD, TABLE
+from tts_jax.models.network import HEAD, TABLE, Network, Tensors
 
 _log = logging.getLogger(__name__)
 
@@ -75,6 +75,17 @@ def _code_of(source: Source) -> list[Path] | None:
         )
         return None
     return [*map(source.path, files)]
+
+
+def as_published(model: Network[Any], tensors: Tensors) -> dict[str, np.ndarray]:
+    unpacked = model.packing.unpack(jax.device_get(dict(tensors)))
+    stored = layout.published(model.config, unpacked, fused=model.config.family.fused_experts)
+    # With the whole vocabulary there are no maps, and vLLM would refuse them.
+    if "d2t" in stored:
+        offsets = stored["d2t"].astype(np.int64)
+        kept = np.isin(np.arange(model.config.vocab_size), offsets + np.arange(len(offsets)))
+        stored |= {"d2t": offsets, "t2d": kept}
+    return stored
 
 
 def write_checkpoint(
