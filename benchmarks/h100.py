@@ -12,21 +12,23 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import jax
-import numpy as np
 import typer
 from jax.experimental import topologies
 
 from benchmarks import hlo as counting
 from benchmarks import shapes, tables
 from benchmarks.tables import Rows
-from tts_jax import Sampling, Weights
+from tts_jax import Weights
 from tts_jax.bench import stand_ins
+from tts_jax.core.sampling import shortlist_for
 from tts_jax.loading.pair import Pair
+from tts_jax.models.cache import pages_for
 from tts_jax.options import EngineOptions
-from tts_jax.planning.plan import Work
-from tts_jax.serving import entry_points
+from tts_jax.planning.plan import Needs, Work
+from tts_jax.serving import steps
+from tts_jax.serving.device import Device, Dimensions, Form, batch_sizes
+from tts_jax.serving.filters import Filters
 from tts_jax.serving.programs import Call, Programs
-from tts_jax.serving.worker import Setup, Worker
 from tts_jax.system.progress import silent
 from tts_jax.system.storage import cache_folder
 
@@ -49,7 +51,7 @@ _PARTS = ("draft", "score", "judge", "commit", "update")
 class Case(NamedTuple):
     """One program. With 0 `nodes` it decodes plainly."""
 
-    function: Any = entry_points.rounds
+    function: Any = steps.decode
     nodes: int = 15
     rows: int = 1
     capacity: int = 8192
@@ -66,13 +68,13 @@ CASES = {
     "round-unfiltered": Case(filters=False),
     "round-int8": Case(quantize="int8"),
     "batch-32": Case(nodes=3, rows=32),
-    "prefill-32k": Case(entry_points.prefill, capacity=32_768),
-    "update": Case(entry_points.update),
+    "prefill-32k": Case(steps.prefill, capacity=32_768),
+    "update": Case(steps.update),
     "moe-plain": Case(nodes=0, target=shapes.QWEN35_35B),
     "moe-round": Case(target=shapes.QWEN35_35B),
     "moe-round-unfiltered": Case(target=shapes.QWEN35_35B, filters=False),
     "moe-round-63": Case(nodes=63, target=shapes.QWEN35_35B),
-    "moe-prefill-32k": Case(entry_points.prefill, capacity=32_768, target=shapes.QWEN35_35B),
+    "moe-prefill-32k": Case(steps.prefill, capacity=32_768, target=shapes.QWEN35_35B),
 }
 """Of Qwen3-8B, or with "moe" of Qwen3.5-35B-A3B. The drafter is DFlash."""
 
@@ -122,7 +124,7 @@ def _counts(text: str) -> dict[str, Any]:
 
 
 class _Recorder(Programs):
-    """Keeps the calls that a worker prepares, by function, and compiles none."""
+    """Keeps the calls that a device prepares, by function, and compiles none."""
 
     def __init__(self) -> None:
         super().__init__(silent)
@@ -138,8 +140,8 @@ class _Recorder(Programs):
 
 
 def _call(case: Case) -> Call:
-    """The call that the product would make on an accelerator, for one round where it runs several."""
-    trains = case.function is entry_points.update
+    """The call that the product would make on an accelerator."""
+    trains = case.function is steps.update
     with tempfile.TemporaryDirectory() as folder:
         options = {
             "model": stand_ins.describe(Path(folder, "target"), case.target),
@@ -154,13 +156,22 @@ def _call(case: Case) -> Call:
         pair.target.model.abstract_tensors(pair.dtype, pair.int8_target),
         pair.drafter.model.abstract_tensors(pair.dtype, pair.int8_drafter) if pair.drafter else None,
     )
-    filters: dict[str, Any] = {"top_k": np.array([20], np.int32), "top_p": np.array([0.95], np.float32)}
-    sampling = Sampling(end_tokens=np.zeros((1, 8), np.int32))._replace(**filters if case.filters else {})
-    menu, recorder = pair.menu(case.rows), _Recorder()
-    shape = next((shape for shape in menu.shapes if shape.nodes == case.nodes), None)
-    setup = Setup(pair.decoder_for(case.rows), menu, weights, recorder, pair.device)
-    work = Work(shape, rounds=menu.chunk if trains else 1, adapted=trains)
-    Worker(setup, sampling.shortlisted(), case.rows, case.capacity).prepare([work], trains)
+    menu, recorder, recurrent = (
+        pair.menu(case.rows),
+        _Recorder(),
+        bool(pair.target.model.config.recurrent_layers),
+    )
+    work = Work(next((shape for shape in menu.shapes if shape.nodes == case.nodes), None), adapted=trains)
+    widths = pair.device.prefill_widths(case.capacity, recurrent)
+    device = Device(
+        pair.decoder,
+        Dimensions(batch_sizes(1, case.rows), case.capacity, widths, 8),
+        recorder,
+        lambda: weights,
+    )
+    device.resize(case.rows * pages_for(case.capacity))
+    form = Form(case.rows, Filters(shortlist=shortlist_for(20)) if case.filters else Filters(enabled=False))
+    device.prepare({form: Needs((work,), (trains,), trains)})
     return recorder.calls[case.function]
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tts_jax import verify
 from tts_jax.api import Engine
+from tts_jax.bench.phases import after_prefill
 from tts_jax.core.tree import Tree
 from tts_jax.drafters.base import Shape
 from tts_jax.jobs.prompts import Record
@@ -74,16 +75,9 @@ def record(
     )
     step = jax.jit(lambda weights, state: decoder.step(weights, state)[0], donate_argnums=1)
     requests = engine.prepare(records, options)
-    width, capacity = (
-        max(len(each.tokens) for each in requests),
-        max(each.reach for each in requests) + shape.nodes,
-    )
+    capacity = max(each.reach for each in requests) + shape.nodes
     for request in requests:
-        keys, size = jax.random.wrap_key_data(jnp.asarray(request.key_data)), len(request.tokens)
-        tokens = np.pad(request.tokens, (0, width - size))[None]
-        state = decoder.init(
-            engine.weights, keys, tokens, np.array([size]), request.sampling, capacity=capacity
-        )
+        state = after_prefill(engine, decoder, [request], capacity)
         scores = []
         while (state := step(engine.weights, state)).live[0]:
             scores.append(np.array(state.rule.scores[0]))

@@ -9,8 +9,8 @@ import torch
 
 from tests.support import qwen, tiny
 from tts_jax.loading import defaults, hardware
+from tts_jax.planning.costs import Estimates
 from tts_jax.planning.plan import Cost
-from tts_jax.serving.cost_table import CostTable
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -63,11 +63,10 @@ def hybrid(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _fixed_costs(request, monkeypatch):
-    """So that no result depends on timing. Drafting is free, and an update costs a round."""
-    if not request.node.get_closest_marker("measures"):
-        monkeypatch.setattr(CostTable, "round", lambda self, work: Cost(1e-3))
-        monkeypatch.setattr(CostTable, "update", lambda self, work: 1e-3)
-        monkeypatch.setattr(CostTable, "meet", lambda self, needs, worker: worker.prepare(*needs[:2]))
+    """Drafting never pays for tiny models. Here it is free, and an update costs a round."""
+    if not request.node.get_closest_marker("estimates"):
+        monkeypatch.setattr(Estimates, "round", lambda self, work: Cost(1e-3))
+        monkeypatch.setattr(Estimates, "update", lambda self, work: 1e-3)
 
 
 @pytest.fixture(scope="session")

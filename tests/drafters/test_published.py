@@ -15,8 +15,8 @@ import tts_jax
 from tests.support import authors, reference, tiny
 from tests.support.drafting import PROMPTS, assert_same_logits, in_part
 from tts_jax.drafters.kinds import recognise
+from tts_jax.planning.costs import Estimates
 from tts_jax.planning.plan import Cost
-from tts_jax.serving.cost_table import CostTable
 
 TARGET, TARGET_TENSORS = reference.in_memory(authors.TARGET)
 RARE = {
@@ -223,7 +223,7 @@ def test_the_published_sizes_come_out():
 @pytest.mark.parametrize("name", cases("dflash2"))
 @pytest.mark.full
 def test_default_settings_in_bfloat16_rest_a_useless_drafter(name, deep_target, tmp_path, monkeypatch):
-    monkeypatch.setattr(CostTable, "round", lambda self, work: Cost(1.5 if work.shape else 1.0))
+    monkeypatch.setattr(Estimates, "round", lambda self, work: Cost(1.5 if work.shape else 1.0))
     engine = tts_jax.load(deep_target, drafter=authors.DRAFTERS[name]().save(tmp_path), dtype="bfloat16")
     result = engine.generate("ab", raw=True, temperature=0, max_tokens=60, ignore_eos=True)
     reference.assert_greedy(authors.TARGET, list(b"ab"), result.token_ids, tolerance=0.5)

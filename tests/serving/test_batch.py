@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from tts_jax.serving.worker import Setup
 
 import tts_jax
 from tests.decoding.test_law import FILTERED, PROMPT, law, small
@@ -17,7 +18,6 @@ from tts_jax.serving.answer import Answer
 from tts_jax.serving.batch import Batch
 from tts_jax.serving.programs import Programs
 from tts_jax.serving.request import Request, Terms
-from tts_jax.serving.worker import Setup
 from tts_jax.system.progress import silent
 
 CPU = defaults.DeviceDefaults(prefill_chunk=4, runs_ahead=False)

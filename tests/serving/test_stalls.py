@@ -2,13 +2,13 @@
 
 import jax
 import pytest
+from tts_jax.serving.cost_table import CostTable
 
 import tts_jax
 from tests.support import reference, tiny
 from tts_jax.loading import defaults
 from tts_jax.planning.plan import Cost
 from tts_jax.serving.batch import Batch
-from tts_jax.serving.cost_table import CostTable
 
 pytestmark = pytest.mark.measures
 

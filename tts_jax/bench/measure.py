@@ -19,6 +19,7 @@ from tts_jax.jobs.prompts import Record
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.serving.answer import Result
 from tts_jax.serving.request import Request
+from tts_jax.serving.submission import in_order
 from tts_jax.system.progress import Progress
 from tts_jax.system.storage import replacing
 
@@ -107,8 +108,10 @@ class Benchmark:
         """Yields the name of each arm that it has measured. Compiling and rehearsing are off the clock."""
         self._options.output.mkdir(parents=True, exist_ok=True)
         for arm, prompts, requests in self.remaining():
-            running = self.engines[arm].begin()
-            results = [event for event in running.answer(requests) if isinstance(event, Result)]
+            running = (engine := self.engines[arm]).submit(requests)
+            results = [x for x in in_order(engine.scheduler.follow(running)) if isinstance(x, Result)]
+            # The other arms need the room.
+            engine.forget()
             per_round = running.decode_seconds / sum(result.stats.rounds for result in results)
             for result in results:
                 if result.error:

@@ -11,13 +11,13 @@ import numpy as np
 from tts_jax.api import Engine
 from tts_jax.bench.timing import median_seconds, timed
 from tts_jax.decoding.decoder import Decoder
-from tts_jax.loading import buckets
-from tts_jax.planning.plan import Work
+from tts_jax.decoding.state import State
+from tts_jax.serving.filters import Filters
 from tts_jax.serving.programs import compiler_options
 from tts_jax.serving.request import Request
-from tts_jax.serving.worker import Worker
 
 _ROUNDS = 8
+_PADDING = 64
 
 
 class Phases(NamedTuple):
@@ -31,24 +31,18 @@ class Phases(NamedTuple):
 
 def measure(engine: Engine, requests: Sequence[Request], adapted: bool) -> Phases:
     """On the first rounds of these requests, in the shape that the planner starts from."""
-    menu, capacity = engine.pair.menu(len(requests)), buckets.holding(max(each.reach for each in requests))
-    worker = Worker(engine.setup._replace(menu=menu), requests[0].sampling, len(requests), capacity)
-
-    def admit() -> None:
-        for row, request in enumerate(requests):
-            worker.admit(row, request, adapted)
+    learner, shape = engine.decoder.learner if adapted else None, engine.pair.menu(len(requests)).shapes[0]
+    decoder, weights = dataclasses.replace(engine.decoder, shape=shape, learner=learner), engine.weights
+    state = after_prefill(engine, decoder, requests, capacity=max(each.reach for each in requests))
 
     update = 0.0
     if adapted:
-        admit()
-        for _ in range(menu.stride // menu.chunk):
-            worker.rounds(Work(menu.shapes[0], menu.chunk, adapted), np.zeros(len(requests), bool), 0)
-        update = median_seconds(worker.update, repeats=3)
-    admit()
+        adapter_after = jax.jit(
+            lambda *given: decoder.update(*given)[0].adapter, compiler_options=compiler_options()
+        )
+        taught, rounds = decoder.rounds(weights, state)
+        update = median_seconds(adapter_after, weights, taught, rounds.examples, repeats=3)
 
-    learner = engine.decoder.learner if adapted else None
-    decoder = dataclasses.replace(engine.decoder, shape=menu.shapes[0], learner=learner, stride=1)
-    weights, state = engine.weights, worker.state._replace(adapter=worker.adapter)
     seconds: list[tuple[float, float, float]] = []
     while len(seconds) < 2 or (len(seconds) <= _ROUNDS and state.live.all()):
         run: Any = functools.partial(timed, lambda part, *arguments: part(decoder, *arguments))
@@ -59,6 +53,17 @@ def measure(engine: Engine, requests: Sequence[Request], adapted: bool) -> Phase
         seconds.append((drafting + committing, scoring, judging))
     draft, target, rule = np.mean(seconds[1:], axis=0).tolist()
     return Phases(draft, target, rule, update)
+
+
+def after_prefill(engine: Engine, decoder: Decoder, requests: Sequence[Request], capacity: int) -> State:
+    """The state in which the pure functions start on these requests."""
+    seats = engine.scheduler.device.seats(requests, Filters.covering(requests))
+    # Prompts of about one length then share their program.
+    width = -(-max(len(each.tokens) for each in requests) // _PADDING) * _PADDING
+    tokens = np.stack([np.pad(each.tokens, (0, width - len(each.tokens))) for each in requests])
+    keys = jax.random.wrap_key_data(jax.numpy.asarray(seats.key_data))
+    assert seats.sampling is not None
+    return decoder.init(engine.weights, keys, tokens, seats.prompt_lengths, seats.sampling, capacity=capacity)
 
 
 @functools.cache

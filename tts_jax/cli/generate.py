@@ -116,11 +116,13 @@ def _answer(
     job: _Job, engine: "Engine", requests: Sequence["Request"], command: CommandOptions, terminal: Terminal
 ) -> int:
     """Returns how many results have an error."""
-    running, started, errors = engine.begin(), time.perf_counter(), 0
+    from tts_jax.serving.submission import in_order
+
+    running, started, errors = engine.submit(requests), time.perf_counter(), 0
     if job.results is not None:
         job.results.create()
     streams = not (command.prints_json or command.output)
-    left = sum(1 + len(each.record.later_turns) - each.turn for each in requests)
+    left = sum(each.turns_left for each in requests)
     totals = summary.Totals()
 
     with terminal.counter(left, "answers", prints=streams or command.prints_json) as count:
@@ -131,7 +133,7 @@ def _answer(
             totals.add(result.stats)
             count(totals.speed(running.decode_seconds))
 
-        for event in running.answer(requests, on_result):
+        for event in in_order(engine.scheduler.follow(running), on_result):
             if isinstance(event, str):
                 terminal.write(event if streams else "")
                 continue

@@ -51,6 +51,7 @@ class Sampling(NamedTuple):
         end_tokens: Ids that end the text, shaped [E] or [B, E] and padded with -1.
         shortlist: Set by `shortlisted`.
         suppressed: Ids that are never generated, shaped as `end_tokens` are.
+        coupled: Whether `verify.coupled` takes the place of the decoder's rule.
     """
 
     temperature: ArrayLike = 1.0
@@ -63,10 +64,16 @@ class Sampling(NamedTuple):
     end_tokens: ArrayLike = NO_TOKEN
     shortlist: _Static | None = None
     suppressed: ArrayLike | None = None
+    coupled: ArrayLike | None = None
 
     @property
     def is_greedy(self) -> Array:
         return jnp.equal(self.temperature, 0)
+
+    @property
+    def is_matched(self) -> Array:
+        """Whether the target draws with no regard to the drafts, which should then be the likeliest."""
+        return self.is_greedy if self.coupled is None else self.is_greedy | jnp.asarray(self.coupled, bool)
 
     def shortlisted(self) -> Self:
         """The same settings, compiled to work on the tokens that top-k keeps, if every row sets it.
@@ -74,9 +81,7 @@ class Sampling(NamedTuple):
         Call it last, and outside `jit`. The list has room for as many ties at the cut as it keeps tokens.
         """
         top_k = np.asarray(0 if self.top_k is None else self.top_k)
-        width = max(64, 2 << (int(top_k.max()) - 1).bit_length())
-        usable = top_k.min() > 0 and width <= _LONGEST_SHORTLIST
-        return self._replace(shortlist=_Static(width) if usable else None)
+        return self._replace(shortlist=None).among_likeliest(shortlist_for(top_k.max()) * (top_k.min() > 0))
 
     def among_likeliest(self, count: int) -> Self:
         """Rules out all but so many tokens, unless that is 0 or top-k has a shortlist already."""
@@ -98,6 +103,12 @@ class Sampling(NamedTuple):
         return self._replace(**arrays)
 
 
+def shortlist_for(top_k: int) -> int:
+    """The length of list that has room for what `top_k` keeps, or 0 if the whole vocabulary is better."""
+    width = max(64, 2 << (int(top_k) - 1).bit_length())
+    return width if top_k > 0 and width <= _LONGEST_SHORTLIST else 0
+
+
 def probabilities(
     logits: Float[Array, "B N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "B N M"]
 ) -> Distribution:
@@ -105,7 +116,12 @@ def probabilities(
 
     `drafted` lists the tokens between the transcript and each node, padded with `NO_TOKEN`.
     """
-    logits = _penalise(logits.astype(jnp.float32), sampling, transcript, drafted)
+    logits = logits.astype(jnp.float32)
+    if (penalises := _any_is_on(sampling, repetition_penalty=1, presence_penalty=0)) is not None:
+        logits = ops.when(penalises, lambda x: _penalise(x, sampling, transcript, drafted), logits)
+    if sampling.suppressed is not None:
+        suppressed = jax.vmap(_mark, (None, 0))(jnp.zeros(logits.shape[-1], bool), sampling.suppressed)
+        logits = jnp.where(suppressed[:, None], -jnp.inf, logits)
     if sampling.shortlist is None or sampling.shortlist >= logits.shape[-1]:
         return Distribution(_filter(logits, sampling, descending=False))
     logits, tokens = ops.largest(logits, sampling.shortlist)
@@ -126,10 +142,20 @@ def sample(key: PRNGKeyArray, mass: Float[Array, " V"]) -> Int[Array, ""]:
 
 def _filter(logits: Float[Array, "B N V"], sampling: Sampling, descending: bool) -> Float[Array, "B N V"]:
     probs = ops.softmax(logits, jnp.asarray(sampling.temperature)[:, None])
-    if sampling.top_k is None and sampling.top_p is None and sampling.min_p is None:
+    if (truncates := _any_is_on(sampling, top_k=0, top_p=1, min_p=0)) is None:
         return probs
-    truncate = functools.partial(_truncate, descending=descending)
-    return jax.vmap(jax.vmap(truncate, (0, 0, None)))(probs, logits, sampling)
+    truncate = jax.vmap(jax.vmap(functools.partial(_truncate, descending=descending), (0, 0, None)))
+    return ops.when(truncates, lambda mass: truncate(mass, logits, sampling), probs)
+
+
+def _any_is_on(sampling: Sampling, **off: float) -> Bool[Array, ""] | None:
+    """In any row. None if all of these fields are left out."""
+    given = {name: values for name in off if (values := getattr(sampling, name)) is not None}
+    return jnp.stack([jnp.any(x != off[name]) for name, x in given.items()]).any() if given else None
+
+
+def _mark(seen: Bool[Array, " V"], tokens: ArrayLike) -> Bool[Array, " V"]:
+    return seen.at[tokens].set(True, mode="drop", wrap_negative_indices=False)
 
 
 def _truncate(
@@ -139,7 +165,9 @@ def _truncate(
     # A high temperature can round the masses of different logits to one value, so logits decide.
     if sampling.top_k is not None:
         top_k = jnp.asarray(sampling.top_k)
-        cut = logits.at[top_k - 1].get(mode="clip") if descending else _search_cut(logits, 1, top_k)
+        cut = (
+            logits.at[top_k - 1].get(mode="clip") if descending else _search_cut(logits, 1, top_k, top_k > 0)
+        )
         mass = jnp.where((top_k > 0) & (logits < cut), 0, mass)
     if sampling.top_p is not None:
         top_p = jnp.asarray(sampling.top_p)
@@ -147,7 +175,7 @@ def _truncate(
             running = mass.cumsum()
             cut = jnp.where(running >= top_p * running[-1], logits, -jnp.inf).max()
         else:
-            cut = _search_cut(logits, mass, top_p * mass.sum())
+            cut = _search_cut(logits, mass, top_p * mass.sum(), top_p < 1)
         mass = jnp.where((top_p < 1) & (logits < cut), 0, mass)
     if sampling.min_p is not None:
         mass = jnp.where(mass >= sampling.min_p * mass.max(), mass, 0)
@@ -158,28 +186,22 @@ def _truncate(
 def _penalise(
     logits: Float[Array, "N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "N M"]
 ) -> Float[Array, "N V"]:
-    def mark(seen: Array, tokens: Array) -> Array:
-        return seen.at[tokens].set(True, mode="drop", wrap_negative_indices=False)
-
     def seen_since(start: ArrayLike) -> Array:
         slots = jnp.arange(transcript.capacity)
         tokens = jnp.where((slots >= start) & (slots < transcript.lengths), transcript.tokens, NO_TOKEN)
-        committed = mark(jnp.zeros(logits.shape[-1], bool), tokens)
-        return jax.vmap(mark, (None, 0))(committed, drafted)
+        committed = _mark(jnp.zeros(logits.shape[-1], bool), tokens)
+        return jax.vmap(_mark, (None, 0))(committed, drafted)
 
     if (penalty := sampling.repetition_penalty) is not None:
         penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
         logits = jnp.where(seen_since(0), penalised, logits)
     if (penalty := sampling.presence_penalty) is not None:
         logits = jnp.where(seen_since(transcript.prompt_lengths), logits - penalty, logits)
-    if sampling.suppressed is not None:
-        suppressed = mark(jnp.zeros(logits.shape[-1], bool), jnp.asarray(sampling.suppressed))
-        logits = jnp.where(suppressed, -jnp.inf, logits)
     return logits
 
 
 def _search_cut(
-    logits: Float[Array, " V"], worth: Float[ArrayLike, " #V"], budget: Array
+    logits: Float[Array, " V"], worth: Float[ArrayLike, " #V"], budget: Array, needed: Bool[Array, ""]
 ) -> Float[Array, ""]:
     """The highest cut at which the logits that are kept have `budget` of worth, and more than none.
 
@@ -195,4 +217,4 @@ def _search_cut(
         return (kept >= budget) & (kept > 0)
 
     # Where no cut keeps enough, the result is NaN, and no logit is below that.
-    return as_float(ops.last_true(keeps_enough, bits=32, work=logits.size))
+    return as_float(ops.last_true(keeps_enough, bits=32, work=logits.size, needed=needed))

@@ -13,7 +13,7 @@ from tts_jax.core.sampling import Distribution, probabilities
 from tts_jax.core.tree import NO_TOKEN, Tree
 from tts_jax.decoding.state import Judgement, RoundInfo, State, Status
 from tts_jax.drafters.base import Proposal
-from tts_jax.verify import AnyRule, Coupled, Rule, RuleWithMemory, Verdict, match
+from tts_jax.verify import AnyRule, Coupled, Rule, RuleWithMemory, Verdict, coupled, match
 from tts_jax.verify.matching import walk
 from tts_jax.verify.shortlist import on_shortlists
 
@@ -25,8 +25,12 @@ def accept(
     drafted = jnp.where(tree.ancestry(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
     wanted = probabilities(logits, state.sampling, state.transcript, drafted)
     memory = state.rule
+
+    def couple(rule: Coupled = coupled) -> Verdict:
+        return jax.vmap(rule)(state.keys, tree, wanted.probs, state.transcript.lengths, wanted.tokens)
+
     if isinstance(rule, Coupled):
-        verdict = jax.vmap(rule)(state.keys, tree, wanted.probs, state.transcript.lengths, wanted.tokens)
+        verdict = couple(rule)
     else:
         judge = jax.vmap(functools.partial(_judge, rule))
         verdict, memory = judge(keys, tree, proposal.distribution, wanted, memory)
@@ -34,6 +38,9 @@ def accept(
             # Temperature is data, so a greedy row's tree is matched beside the rule.
             best = wanted.tokens_at(ops.largest(wanted.probs, 1)[1])[..., 0]
             verdict = where_rows(state.sampling.is_greedy, jax.vmap(walk)(tree, best), verdict)
+        if state.sampling.coupled is not None:
+            chosen = state.sampling.is_matched & ~state.sampling.is_greedy
+            verdict = ops.when(chosen.any(), lambda others: where_rows(chosen, couple(), others), verdict)
     path, tokens, counts = jax.vmap(Tree.continuation)(tree, *verdict)
 
     normalisers = ops.logsumexp(logits)

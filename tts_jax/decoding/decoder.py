@@ -94,7 +94,7 @@ class Decoder:
     @_jitted
     def step(self, weights: Weights, state: State) -> tuple[State, StepInfo]:
         """Runs one period: S rounds of drafting and verifying, then one update."""
-        state, (rounds, _, examples) = self.rounds(weights, state)
+        state, (rounds, *_, examples) = self.rounds(weights, state)
         if examples is None:
             return state, StepInfo(rounds, None)
         state, update = self.update(weights, state, examples)
@@ -109,7 +109,8 @@ class Decoder:
         def one_round(state: State, _: None) -> tuple[State, Rounds]:
             state, proposal = self.draft(weights, state, min_gain)
             state, info, examples = self.verify(weights, state, proposal)
-            return state, Rounds(info, jnp.int32(proposal.passes), examples)
+            drafted = proposal.tree.valid.sum(-1) - 1
+            return state, Rounds(info, jnp.int32(proposal.passes), drafted, examples)
 
         return jax.lax.scan(one_round, state, length=self.stride)
 
@@ -125,7 +126,7 @@ class Decoder:
             vocabulary=self.target.config.vocab_size,
             min_gain=self.shape.min_gain if min_gain is None else min_gain,
             live=state.live,
-            sampled=~state.sampling.is_greedy if independent else None,
+            sampled=~state.sampling.is_matched if independent else None,
             draw=functools.partial(draw, state, keys, self.target.config.vocab_size, self.shape),
         )
         adapted = self._adapted(weights, state)

@@ -41,8 +41,11 @@ def draw(
     proposed = probabilities(tame, sampling._replace(temperature=temperature), state.transcript, paths)
 
     scores = jnp.log(proposed.probs)
-    if keys is None:
-        scores += jnp.where(sampling.is_greedy[:, None, None], 0, _target_noise(state, proposed, depth))
+    if keys is None or sampling.coupled is not None:
+        noisy = (~sampling.is_greedy & ((keys is None) | sampling.is_matched))[:, None, None]
+        scores = ops.when(
+            noisy.any(), lambda x: x + jnp.where(noisy, _target_noise(state, proposed, depth), 0), scores
+        )
     belief = ops.softmax(scores, 1 / temperature[:, None])
     best_promise, best = ops.largest(belief, shape.drafts)
     drawn = Drawn(logits, proposed.tokens_at(best), best_promise, samples=None)

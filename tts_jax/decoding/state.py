@@ -84,6 +84,7 @@ class Rounds(NamedTuple):
 
     info: RoundInfo
     drafter_passes: Int[Array, " S"]
+    drafted_tokens: Int[Array, "S B"]
     examples: Examples | None
 
 

@@ -17,6 +17,7 @@ from tts_jax.serving.request import Request
 
 _LONGEST_OWN_PROMPT = 64
 _BATCHES_IN_A_GROUP = 8
+_FEWEST_ROUNDS = 8
 
 
 class Text(NamedTuple):
@@ -91,16 +92,16 @@ def _own_prompts(engine: Engine, numbers: range, options: DistillOptions, deadli
 
 
 def _asking(request: Request, tokens: ArrayLike, length: int) -> Request:
-    return request._replace(
-        tokens=np.asarray(tokens, np.int32), max_tokens=length - np.size(tokens), reach=length
-    )
+    return request._replace(tokens=np.asarray(tokens, np.int32), max_tokens=length - np.size(tokens))
 
 
 def _continue(engine: Engine, requests: Sequence[Request], deadline: float) -> list[Answer]:
     """An answer that the deadline cuts short is as good to learn from as a whole one."""
-    begun: list[Answer] = []
-    for count, news in enumerate(engine.begin().progress(requests)):
-        begun += [answer for _, answer in news.begun if not answer.request.error]
-        if count >= 8 and time.monotonic() > deadline:
+    begun: dict[Answer, int] = {}
+    for count, event in enumerate(engine.scheduler.follow(engine.submit(requests))):
+        begun[event.answer] = event.index
+        if event.result and not event.answer.request.error:
+            event.result.or_raise()
+        if count >= _FEWEST_ROUNDS * min(len(requests), engine.batch_size) and time.monotonic() > deadline:
             break
-    return begun
+    return [answer for answer in sorted(begun, key=begun.__getitem__) if not answer.request.error]

@@ -9,6 +9,9 @@ from tts_jax.core.transcript import Transcript
 from tts_jax.core.tree import Tree
 from tts_jax.drafters.base import Drafter, DraftRequest, Proposal, Shape, Weights
 
+# A look-up costs as much as the buffer is long, however short the text is.
+_WINDOW = 32_768
+
 
 @dataclasses.dataclass(frozen=True)
 class NgramDrafter(Drafter):
@@ -22,6 +25,9 @@ class NgramDrafter(Drafter):
     def propose(
         self, weights: Weights, state: None, transcript: Transcript, order: DraftRequest
     ) -> tuple[None, Proposal]:
+        if transcript.capacity > _WINDOW:
+            start = jnp.maximum(transcript.lengths - _WINDOW, 0)
+            transcript = Transcript(transcript.window(start, _WINDOW), transcript.lengths - start, start)
         trees = jax.vmap(lambda row: self._look_up(row, order.shape))(transcript)
         return state, Proposal(trees)
 

@@ -30,12 +30,12 @@ def menu_for(options: EngineOptions, device: defaults.DeviceDefaults, drafter: D
     stride = options.stride or defaults.STRIDE
     return Menu(
         shapes=_shapes(options, device, drafter, rows),
-        plain=free and not isinstance(drafter, NoDrafter),
+        plain=free or isinstance(drafter, NoDrafter),
+        drafts=not isinstance(drafter, NoDrafter),
         adapt=adapt,
         stride=stride,
         spaces_updates=options.stride is None,
         patience=device.patience,
-        chunk=stride if adapt == "on" or device.runs_ahead else 1,
         pretrained=options.adapter is not None,
     )
 
@@ -73,7 +73,8 @@ def _shapes(
     guess = max(
         (shape for shape in device.shapes if shape.nodes <= device.nodes(rows)), key=lambda s: s.nodes
     )
-    others = () if isinstance(drafter, NoDrafter) else device.shapes
+    affordable = (shape for shape in device.shapes if rows * shape.nodes <= 2 * device.free_rows)
+    others = () if isinstance(drafter, NoDrafter) else affordable
     return tuple(dict.fromkeys(_obeying(options, _suiting(drafter, shape)) for shape in (guess, *others)))
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tts_jax.drafters.base import Shape
 from tts_jax.loading import hardware
 from tts_jax.ops.cpu import machines
+from tts_jax.planning.costs import Speeds
 
 PARTNERS = {
     **{
@@ -52,8 +53,11 @@ class DeviceDefaults(NamedTuple):
         batch_size: The most prompts to decode at once, on each device of the data axis.
         prefill_chunk: The most prompt tokens read in one pass.
         short_chunk: The width of a pass over a short prompt, or over the end of a long one.
-        runs_ahead: Whether the host reads S rounds while the device runs the next S. On a CPU the
-            two would only compete, so it reads each round before the next.
+        runs_ahead: Whether the host reads a round while the device runs the next. On a CPU the
+            two would only compete.
+        pays_for_padding: Whether an empty row costs as much as any other.
+        remembered_tokens: The most tokens to keep in the cache only because a prompt may begin with them.
+        speeds: For the planner's estimates.
     """
 
     shapes: tuple[Shape, ...] = (
@@ -71,6 +75,9 @@ class DeviceDefaults(NamedTuple):
     prefill_chunk: int = 2048
     short_chunk: int = 256
     runs_ahead: bool = True
+    pays_for_padding: bool = True
+    remembered_tokens: int = 2**31
+    speeds: Speeds = Speeds(bandwidth=2.8e12, products=3e14, layer_seconds=3e-5, logit_seconds=2e-11)
 
     def nodes(self, rows: int) -> int:
         """The size of tree that the planner starts from."""
@@ -92,6 +99,9 @@ _CPU = DeviceDefaults(
     patience=1024,
     batch_size=64,
     runs_ahead=False,
+    pays_for_padding=False,
+    # Its cache takes the host's memory only as it fills.
+    remembered_tokens=8192,
 )
 
 # The rows that one core multiplies in the time that memory takes to deliver bfloat16 and int8 weights.
@@ -107,10 +117,11 @@ def for_device(dtype: str, on_cpu: bool, int8: bool, sparse: bool) -> DeviceDefa
     if not on_cpu:
         # Each pass of prefill reads every expert.
         return DeviceDefaults(prefill_chunk=4096) if sparse else DeviceDefaults()
-    free_rows = max(cpu_free_rows(int8), 4)
+    free_rows, bandwidth = max(cpu_free_rows(int8), 4), 1.5e10 * machines.usable_cores() ** 0.5 * 2**0.5
     return _CPU._replace(
         shapes=tuple(shape for shape in _CPU.shapes if shape.nodes < free_rows),
         free_rows=free_rows,
+        speeds=Speeds(bandwidth, free_rows * bandwidth / (1 if int8 else 2), 1e-4, logit_seconds=5e-9),
         int8_drafter=dtype != "float32",
         # A narrow piece stays in the CPU's caches, but each expert gets only a few of its rows.
         prefill_chunk=64 if free_rows <= 32 and not sparse else 256,

@@ -6,21 +6,28 @@ import math
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
+from tts_jax.adapt.parameters import FullWeights
 from tts_jax.errors import DeviceMemoryError, Error, gibibytes
 from tts_jax.loading import buckets, hardware, meshes
 from tts_jax.loading.pair import Pair
 from tts_jax.models import sharding
-from tts_jax.models.network import Network
+from tts_jax.models.cache import PAGE_SIZE, pages_for
+from tts_jax.models.network import HEAD, TABLE, Network
 from tts_jax.options import DEFAULT_MAX_TOKENS, MeshShape
+from tts_jax.planning.costs import Estimates, ModelSize
 from tts_jax.system import hosts
 
 # Masters, served weights, two moments and a gradient.
 _ADAPTER_COPIES = 5
+# The last good adapter, and the one that an audit scores.
+_AUDITED_COPIES = 8
 # Logits, probabilities and their like, for the target and the drafter.
 _LOGIT_COPIES = 6
 _ATTENTION_TILE = 1024
 _MOST_DEVICES = 1024
+_SHARE_OF_CACHE = 0.75
 
 
 class Footprint(NamedTuple):
@@ -51,6 +58,7 @@ class Budget:
 
     def __init__(self, pair: Pair, shape: MeshShape, memory: int, in_use: int = 0) -> None:
         self._pair, self.shape, self.memory, self._in_use = pair, shape, memory, in_use
+        self._context = pair.target.model.config.context_length
         self._mesh = meshes.abstract(shape, pair.target.model.config)
         self._footprints: dict[tuple[int, int], Footprint] = {}
 
@@ -77,16 +85,39 @@ class Budget:
     def fits(self, rows: int, tokens: int) -> bool:
         return self.footprint(rows, tokens).total <= self.memory
 
-    def rows_for(self, tokens: int, most: int) -> int:
-        """How many rows can all grow to `tokens`: `most`, halved as often as needed."""
-        while most > 1 and not self.fits(most, buckets.holding(tokens)):
-            most //= 2
-        return most
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """The given one or the device's, halved until its rows leave most of the room to the cache."""
+        pair, learner = self._pair, self._pair.decoder.learner
+        alone = learner and learner.scope == "request" and isinstance(learner.trains, FullWeights)
+        rows = pair.options.batch_size or (1 if alone else pair.device.batch_size * self.shape.data)
+        while rows > 1 and self._room(rows) < max(_SHARE_OF_CACHE * self._room(1), 1):
+            rows //= 2
+        return rows
 
+    @property
+    def shards(self) -> int:
+        """Each has its own rows and its own pool of pages."""
+        return sharding.row_shards(self._mesh, self.batch_size)
+
+    @functools.cached_property
+    def pool_tokens(self) -> int:
+        """The most that one pool could use and has room for."""
+        useful = self.batch_size // self.shards * PAGE_SIZE * pages_for(self._context)
+        return min(useful, self._room(self.batch_size))
+
+    @property
     def longest_row(self) -> int:
-        context = self._pair.target.model.config.context_length
-        sizes = [size for size in buckets.SIZES if size <= buckets.holding(context)]
-        return min(context, next((size for size in reversed(sizes) if self.fits(1, size)), 0))
+        return min(self._context, self.pool_tokens)
+
+    def require_room(self, tokens: int) -> None:
+        """Raises unless a row of the batch can hold so many tokens."""
+        if tokens > self.longest_row:
+            self.require(1, tokens)
+            raise DeviceMemoryError(
+                f"a prompt and answer of {tokens} tokens need more than the {self.longest_row} that the "
+                f"cache holds beside {self.batch_size} rows; give a lower --max-tokens or --batch-size"
+            )
 
     def require(self, rows: int, tokens: int) -> None:
         if not self.fits(rows, tokens):
@@ -106,7 +137,8 @@ class Budget:
             found.append("dropping the engines and arrays that this process no longer needs")
         elif needed.total <= 0.9 * hardware.gpu_bytes() - self._in_use:
             found.append("XLA_PYTHON_CLIENT_MEM_FRACTION=0.9, set before JAX starts")
-        if rows > 1 and self.fits(fewer := self.rows_for(tokens, rows), tokens):
+        halves = (rows >> power for power in range(1, rows.bit_length()))
+        if fewer := next((each for each in halves if self.fits(each, tokens)), None):
             found.append(f"--batch-size {fewer}")
         if shorter := [size for size in buckets.SIZES if size < tokens and self.fits(rows, size)]:
             found.append(f"a prompt and answer of {shorter[-1]} tokens")
@@ -121,15 +153,51 @@ class Budget:
 
     def bytes_per_token(self, tokens: int, nodes: int = 1) -> int:
         """What the busiest device reads for `nodes` tokens, with its share of their experts."""
-        model = self._pair.target.model
-        tensors, experts = dict(self._target_tensors), model.config.experts
-        if not model.config.tie_word_embeddings:
-            del tensors["model.embed_tokens.weight"]
-        routed = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
+        return round(self.estimates.target.bytes_read(nodes)) + self._cache(
+            self._pair.target.model, 1, tokens
+        )
+
+    @functools.cached_property
+    def estimates(self) -> Estimates:
+        pair, drafter, size = self._pair, self._pair.decoder.drafter, None
+        if pair.drafter:
+            model, target = pair.drafter.model, self._target_tensors
+            lent = {HEAD: target.get(HEAD, target[TABLE])} if HEAD in model.borrowable else {}
+            size = self._size(
+                model, lent | dict(pair.drafter.abstract_tensors(pair.dtype, pair.int8_drafter))
+            )
+        sizes = self._size(pair.target.model, self._target_tensors), size
+        parallel, listens = drafter.free_length > 1, bool(drafter.taps)
+        return Estimates(pair.device.speeds, *sizes, parallel, listens, pair.decoder.stride)
+
+    def _size(self, model: Network[Any], tensors: Any) -> ModelSize:
+        config, experts = model.config, model.config.experts
+        read = {name: x for name, x in tensors.items() if HEAD not in tensors or "embed_tokens" not in name}
+        routed = {name: read.pop(name) for name in list(read) if ".experts." in name}
         chosen = -(-experts.num_experts_per_tok // self.shape.expert) if experts else 0
-        share = chosen * self.shape.expert / experts.num_experts if experts else 0
-        weights = self._bytes(model, tensors) + round((1 - (1 - share) ** nodes) * self._bytes(model, routed))
-        return weights + self._cache(model, 1, tokens)
+        cache_bytes = (self._cache(model, 1, 2 * PAGE_SIZE) - self._cache(model, 1, PAGE_SIZE)) // PAGE_SIZE
+        entries = cache_bytes / jnp.dtype(self._pair.dtype).itemsize
+        return ModelSize(
+            layers=config.num_hidden_layers,
+            vocabulary=config.vocab_size,
+            dense_bytes=self._bytes(model, read),
+            expert_bytes=self._bytes(model, routed),
+            expert_share=chosen * self.shape.expert / experts.num_experts if experts else 0,
+            weight_bytes=max(jax.tree.leaves(read), key=lambda x: x.size).dtype.itemsize,
+            cache_bytes=cache_bytes,
+            cache_products=entries * config.num_attention_heads / config.num_key_value_heads,
+        )
+
+    def _room(self, rows: int) -> int:
+        """The tokens that a pool could hold beside so many rows, in whole pages."""
+        local_rows = rows // sharding.row_shards(self._mesh, rows)
+        page = PAGE_SIZE * sum(
+            each.cache_bytes for each in (self.estimates.target, self.estimates.drafter) if each
+        )
+        # A recurrent state may have a copy for a prefix, and another while the batch changes size.
+        copies = 2 * self._cache(self._pair.target.model, rows, 0) * (rows > 1)
+        others = self.footprint(rows, self._context).total - local_rows * pages_for(self._context) * page
+        return max(int(self.memory - others - copies) // page, 0) * PAGE_SIZE
 
     def _smaller_pairs(self) -> dict[str, Pair]:
         """By the flag that gives each."""
@@ -153,11 +221,12 @@ class Budget:
         heads = config.num_attention_heads // math.gcd(self.shape.tensor, config.num_key_value_heads)
         scores = 4 * heads * pair.device.prefill_chunk * min(tokens, _ATTENTION_TILE)
         adapters = local_rows if decoder.learner and decoder.learner.scope == "request" else 1
+        copies = _ADAPTER_COPIES + _AUDITED_COPIES * (pair.menu(rows).adapt == "auto")
         return Footprint(
             weights=weights,
             cache=self._cache(pair.target.model, rows, tokens),
             drafter=drafter_weights + (self._cache(drafter, rows, tokens) if drafter else 0),
-            adaptation=adapter * adapters * _ADAPTER_COPIES + decoder.adapts * decoder.stride * logits,
+            adaptation=adapter * adapters * copies + decoder.adapts * decoder.stride * logits,
             working=max(_LOGIT_COPIES * logits, 2 * scores + self._prefill_entries(tokens)),
         )
 

@@ -1,6 +1,5 @@
 """A target with its drafter, as their configs describe them."""
 
-import dataclasses
 import filecmp
 import functools
 import logging
@@ -13,9 +12,7 @@ from huggingface_hub.utils import disable_progress_bars
 from jax.experimental import multihost_utils
 
 from tts_jax.adapt.parameters import FullWeights
-from tts_jax.decoding.decoder import Decoder
 from tts_jax.drafters.base import Drafter, Weights
-from tts_jax.drafters.none import NoDrafter
 from tts_jax.errors import CheckpointError, Error, InputError, naming
 from tts_jax.loading import assembly, defaults
 from tts_jax.loading.checkpoint import Checkpoint
@@ -60,16 +57,8 @@ class Pair:
         else:
             self._take_drafter(options.drafter, fetches)
 
-    def decoder_for(self, rows: int) -> Decoder:
-        """Left to choose, a CPU does not draft for so many rows that multiplying takes all of its time."""
-        menu = assembly.menu_for(self.options, self.device, self.decoder.drafter, rows)
-        chooses = self.options.drafter == "auto" and menu.plain and not menu.pretrained
-        if chooses and self.on_cpu and rows > max(2 * self.device.free_rows, 16):
-            return dataclasses.replace(self.decoder, drafter=NoDrafter(), learner=None)
-        return self.decoder
-
     def menu(self, rows: int) -> Menu:
-        menu = assembly.menu_for(self.options, self.device, self.decoder_for(rows).drafter, rows)
+        menu = assembly.menu_for(self.options, self.device, self.decoder.drafter, rows)
         # On a CPU, training gains a partner nothing within an answer, and is slow to compile.
         is_partner = self.drafter_name.lower() == self._partner.lower()
         return menu._replace(defers_trials=is_partner and self.on_cpu)

@@ -8,7 +8,7 @@ from tts_jax.ops.attention import attention
 from tts_jax.ops.grouped import grouped_linear
 from tts_jax.ops.heads import HeadNorms, Rotation, rms_norm, split_heads
 from tts_jax.ops.linear import contract, linear, lookup
-from tts_jax.ops.loops import last_true, repeat, scan
+from tts_jax.ops.loops import last_true, repeat, scan, when
 from tts_jax.ops.matrices import BlockScaled, InStack, LowRank, Matrix, Quantised, Stored
 from tts_jax.ops.pages import KeyValues, Pages, Visible, write, zeros
 from tts_jax.ops.solve import solve_lower
@@ -40,6 +40,7 @@ __all__ = [
     "softmax",
     "solve_lower",
     "split_heads",
+    "when",
     "write",
     "zeros",
 ]

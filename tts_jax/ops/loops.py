@@ -34,6 +34,13 @@ def repeat[Carry](step: Callable[[Array, Carry], Carry], start: Carry, count: Ar
     )
 
 
+def when[Value](needed: Bool[Array, ""], change: Callable[[Value], Value], value: Value) -> Value:
+    """`change(value)`, which must do nothing unless it is `needed`. An accelerator would stall to skip it."""
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(needed, change, lambda same: same, value), default=lambda: change(value)
+    )
+
+
 def last_true(
     holds: Callable[[UInt32[Array, " G"]], Bool[Array, " G"]],
     bits: int,

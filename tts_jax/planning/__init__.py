@@ -1,4 +1,4 @@
-"""Chooses each round's shape, and when to train, from acceptance so far and a table of costs.
+"""Chooses each round's shape, and when to train, from acceptance so far and estimated costs.
 
 Nothing here reads a clock or touches a device, so the same results always give the same plans.
 """

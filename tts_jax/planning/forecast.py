@@ -42,14 +42,12 @@ class Forecast(NamedTuple):
         return type(self)(*(weight * each for each in self))
 
     def after(self, shape: Shape | None, outcome: Outcome, memory: float) -> Self:
-        """Each round multiplies the sums by `memory`. A plain round adds nothing to them."""
-        sums = np.array(self)
-        for counts, passes in zip(outcome.counts, outcome.drafter_passes, strict=True):
-            sums *= memory
-            if shape and (accepted := counts[counts > 0] - 1).size:
-                hits = np.minimum(accepted, _reach(shape)).mean()
-                misses = (accepted < _reach(shape)).mean() * shape.drafts**_BREADTH
-                sums += (hits, misses, passes, accepted.mean() + 1)
+        """A round multiplies the sums by `memory`. A plain one adds nothing to them."""
+        sums = memory * np.array(self)
+        if shape and (accepted := outcome.counts[outcome.counts > 0] - 1).size:
+            hits = np.minimum(accepted, _reach(shape)).mean()
+            misses = (accepted < _reach(shape)).mean() * shape.drafts**_BREADTH
+            sums += (hits, misses, outcome.drafter_passes, accepted.mean() + 1)
         return type(self)(*sums.tolist())
 
     def tokens_per_round(self, shape: Shape) -> float:

@@ -12,13 +12,13 @@ class Menu(NamedTuple):
     """What is left to the planner once the user's options are obeyed.
 
     Attributes:
-        shapes: The rounds that it may draft. The first is the device's guess. None are for plain decoding.
+        shapes: The rounds that it may draft. The first is the device's guess.
         plain: Whether it may decode without drafting.
+        drafts: Whether it has a drafter.
         adapt: Whether the drafter trains.
         stride: S, the rounds that an update learns from.
         spaces_updates: Whether more than S rounds may pass between two updates.
         patience: The rounds before training is tried on a drafter that is doing well.
-        chunk: The rounds between two looks by the host.
         pretrained: Whether the drafter has an adapter before any training.
         defers_trials: Whether a trial of training waits for the next opening, so that its programs
             are not compiled before one is due.
@@ -26,55 +26,68 @@ class Menu(NamedTuple):
 
     shapes: tuple[Shape, ...]
     plain: bool = False
+    drafts: bool = True
     adapt: Literal["auto", "on", "off"] = "off"
     stride: int = 5
     spaces_updates: bool = False
     patience: int = 0
-    chunk: int = 1
     pretrained: bool = False
     defers_trials: bool = False
 
 
 class Work(NamedTuple):
-    """One compiled program: some rounds of one shape, which is None for plain decoding."""
+    """One compiled round. Its shape is None for plain decoding."""
 
     shape: Shape | None
-    rounds: int
     adapted: bool = False
+
+    @property
+    def most_tokens(self) -> int:
+        return 1 + (self.shape.length if self.shape else 0)
 
 
 class Needs(NamedTuple):
-    """All that the planner may use until the next opening, which is a time when no answer is under way.
+    """What must be compiled for the planner's choices.
 
     Attributes:
         works: What its plans may run.
-        trains: Whether an update may follow the adapted ones.
-        timed_rounds: The works whose cost it reads.
-        timed_updates: The works after which it reads the cost of an update.
+        adapted: Whether the drafter may read without an adapter, with one, or both.
+        trains: Whether an update may follow the adapted works.
     """
 
     works: tuple[Work, ...]
+    adapted: tuple[bool, ...] = (False,)
     trains: bool = False
-    timed_rounds: tuple[Work, ...] = ()
-    timed_updates: tuple[Work, ...] = ()
+
+
+Revision = Literal["keep", "roll back", "forget"]
+"""The adapter is kept as the last good one, is replaced by that, or is dropped with it."""
 
 
 class Plan(NamedTuple):
-    """The next chunk of decoding.
+    """The next round.
 
     Attributes:
-        work: Its rounds.
-        min_gain: Replaces that of their shape.
+        work: Its program.
+        min_gain: Replaces that of its shape.
         update: Whether an update on the latest S rounds follows.
-        audit: Whether the starting weights are scored on those rounds too.
-        forget: Whether what has been learned is dropped first.
+        audit: Whether the starting weights and the last good adapter are scored on those rounds too.
+        revision: What is done to the adapter first.
     """
 
     work: Work
     min_gain: float = 0.0
     update: bool = False
     audit: bool = False
-    forget: bool = False
+    revision: Revision | None = None
+
+
+class Audit(NamedTuple):
+    """How well each version of the drafter agreed with the target on the same rounds."""
+
+    current: float
+    starting: float
+    last_good: float | None = None
 
 
 class Outcome(NamedTuple):
@@ -82,13 +95,12 @@ class Outcome(NamedTuple):
 
     Attributes:
         counts: The tokens committed; 0 where a row was idle, or was cut short by its end.
-        drafter_passes: How many times the drafter ran in each round, where that varies.
-        agreement: After an audit, with the target: the adapter's, and that of the starting weights.
+        drafter_passes: How many times the drafter ran, where that varies.
     """
 
-    counts: Int[np.ndarray, "S B"]
-    drafter_passes: Int[np.ndarray, " S"]
-    agreement: tuple[float, float] | None = None
+    counts: Int[np.ndarray, " B"]
+    drafter_passes: int
+    audit: Audit | None = None
 
 
 class Cost(NamedTuple):
@@ -99,7 +111,7 @@ class Cost(NamedTuple):
 
 
 class Costs(Protocol):
-    """Knows the costs that the planner's `Needs` name, and no cost ever changes."""
+    """At the present load."""
 
     def round(self, work: Work) -> Cost: ...
 

@@ -19,41 +19,41 @@ _LEAD = 1.05
 _PROBING = 0.02
 _SHORTEST_REST, _LONG_REST = 8, 160
 
+# No drafting is even probed at a load where a drafter this good would not pay.
+_EXCELLENT = Forecast(hits=4.0, misses=1.0)
+
 
 class Shapes:
-    """Climbs from the device's guess to the best shape, and asks the cost only of likely ones.
+    """Climbs from the device's guess to the best shape for one size of batch.
 
     Attributes:
+        costs: At the present load.
         shape: The shape to draft, whenever drafting pays.
-        adopted: Those that it may move among.
+        adopted: Those that it may move among. There are none if drafting could not pay.
     """
 
     def __init__(self, menu: Menu, costs: Costs) -> None:
-        self._menu, self._costs = menu, costs
+        self._menu, self.costs = menu, costs
         self.shape = menu.shapes[0]
-        self.adopted = [self.shape]
+        self.adopted: list[Shape] = []
         self._regrets: dict[Shape, float] = collections.defaultdict(float)
-        self._started = False
         self._plain_rounds = self._probes = 0
 
     def cost(self, adapted: bool, shape: Shape | None = None) -> Cost:
-        return self._costs.round(Work(shape or self.shape, self._menu.chunk, adapted))
+        return self.costs.round(Work(shape or self.shape, adapted))
 
-    def adopt(self, forecast: Forecast, adapted: bool) -> bool:
-        """Takes on one more shape, if any is worth compiling. Its cost must be known by the next call."""
-        if len(self._menu.shapes) == 1:
-            return False
-        if not self._started:
-            self._move(forecast, adapted)
-        leads = self._leads(forecast, adapted)
-        if self._started:
-            due = [shape for shape in leads if self._regrets[shape] > _PRICE_OF_A_SHAPE]
-        else:
-            due = [shape for shape, lead in leads.items() if lead > _CLEAR_LEAD]
-        if due:
-            self.adopted.append(max(due, key=leads.__getitem__))
+    def adopt(self, forecast: Forecast, adapted: bool) -> None:
+        """Takes on one more shape, if any is worth compiling."""
+        if not self.adopted:
+            hopeful = [shape for shape in self._menu.shapes if self._menu.drafts and self._could_pay(shape)]
+            self.adopted = [self._best(hopeful, forecast, adapted, _CLEAR_LEAD)] if hopeful else []
+            self.shape = next(iter(self.adopted), self.shape)
+        elif due := [shape for shape, regret in self._regrets.items() if regret > _PRICE_OF_A_SHAPE]:
+            self.adopted.append(self._best(due, forecast, adapted))
             self._regrets.clear()
-        return bool(due)
+
+    def has_hope(self) -> bool:
+        return any(map(self._could_pay, self.adopted))
 
     def reconsider(self, forecast: Forecast, adapted: bool, rounds: int) -> None:
         """Moves to a better shape, `rounds` rounds after the last call."""
@@ -62,8 +62,7 @@ class Shapes:
         seconds = rounds * forecast.seconds_per_round(self.shape, self.cost(adapted))
         for shape, lead in self._leads(forecast, adapted).items():
             self._regrets[shape] = max(0, self._regrets[shape] + seconds * (1 - _LEAD / lead))
-        self._started = True
-        self._move(forecast, adapted)
+        self.shape = self._best(self.adopted, forecast, adapted, _LEAD)
 
     def beats_plain(self, forecast: Forecast, adapted: bool) -> bool:
         return not self._menu.plain or forecast.speed(self.shape, self.cost(adapted)) * self._plain > 1
@@ -74,9 +73,9 @@ class Shapes:
             self._probes = 0
         else:
             waste = forecast.seconds_per_round(self.shape, self.cost(adapted)) / self._plain - 1
-            rest = max(self._menu.chunk * waste / _PROBING, _SHORTEST_REST)
+            rest = max(waste / _PROBING, _SHORTEST_REST)
             if self._plain_rounds < max(rest, min(rest * 2 ** (self._probes // 3), _LONG_REST)):
-                self._plain_rounds += self._menu.chunk
+                self._plain_rounds += 1
                 return False
             self._probes = min(self._probes + 1, 24)
         self._plain_rounds = 0
@@ -92,25 +91,25 @@ class Shapes:
 
     @property
     def _plain(self) -> float:
-        return self._costs.round(Work(None, self._menu.chunk)).fixed
+        return self.costs.round(Work(None)).fixed
 
-    def _move(self, forecast: Forecast, adapted: bool) -> None:
+    def _could_pay(self, shape: Shape) -> bool:
+        return not self._menu.plain or _EXCELLENT.speed(shape, self.cost(False, shape)) * self._plain > _LEAD
+
+    def _best(self, shapes: list[Shape], forecast: Forecast, adapted: bool, lead: float = 1) -> Shape:
+        """Any other must have this `lead` over the present shape."""
+
         def merit(shape: Shape) -> float:
-            return forecast.speed(shape, self.cost(adapted, shape)) * (_LEAD if shape == self.shape else 1)
+            return forecast.speed(shape, self.cost(adapted, shape)) * (lead if shape == self.shape else 1)
 
-        self.shape = max(self.adopted, key=merit)
+        return max(shapes, key=merit)
 
     def _leads(self, forecast: Forecast, adapted: bool) -> dict[Shape, float]:
         """The speed that each shape not yet adopted promises, over the speed now."""
         cost = self.cost(adapted)
         speed = max(forecast.speed(self.shape, cost), self._menu.plain / self._plain)
         return {
-            shape: forecast.speed(shape, self._guess(shape, cost)) / speed
+            shape: forecast.speed(shape, self.cost(adapted, shape)) / speed
             for shape in self._menu.shapes
             if shape not in self.adopted
         }
-
-    def _guess(self, shape: Shape, known: Cost) -> Cost:
-        """What a round adds to a plain one grows with its nodes and with its length."""
-        scale = (shape.nodes * shape.length / (self.shape.nodes * self.shape.length)) ** 0.5
-        return known._replace(fixed=self._plain + max(known.fixed - self._plain, 0) * scale)

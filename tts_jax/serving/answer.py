@@ -5,32 +5,24 @@ import functools
 import itertools
 import json
 import statistics
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
 import tokenizers
 
-from tts_jax.decoding.state import Status, StepInfo
 from tts_jax.errors import NumericalError
 from tts_jax.serving.request import Request
-from tts_jax.text.stream import TextStream, split_reasoning
+from tts_jax.text.stream import TextStream
 
 FinishReason = Literal["stop", "length", "error"]
 
 
-class Clocks(NamedTuple):
-    """Three clocks, of which one runs at a time."""
-
-    compile_seconds: float
-    prefill_seconds: float
-    decode_seconds: float
-
-
 @dataclasses.dataclass
 class Stats:
-    """One answer's counts, and the times from the start of its prefill to its end.
+    """One answer's counts and times.
 
     Attributes:
+        cached_tokens: Those of the prompt that were not read again.
         round_sizes: The tokens of each round.
         decode_seconds: Is shared with the other rows of its batch, and leaves out their prefill.
     """
@@ -43,6 +35,7 @@ class Stats:
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    cached_tokens: int = 0
     round_sizes: list[int] = dataclasses.field(default_factory=list, repr=False)
 
     @property
@@ -96,6 +89,12 @@ class Result:
     stats: Stats
     error: str | None = None
 
+    def or_raise(self) -> Self:
+        """For a first turn, which can fail in only one way."""
+        if self.error:
+            raise NumericalError(self.error)
+        return self
+
     def to_dict(self) -> dict[str, Any]:
         """The answer as `--json` prints it."""
         fields = vars(self) | vars(self.stats)
@@ -116,53 +115,42 @@ class Answer:
 
     def __init__(self, request: Request, tokenizer: tokenizers.Tokenizer) -> None:
         self.request, self._tokenizer = request, tokenizer
-        self._stream = TextStream(tokenizer, request.terms.options.stop)
+        end_of_prompt = tokenizer.decode(request.tokens[-8:].tolist(), skip_special_tokens=False)
+        self.stream = TextStream(tokenizer, request.terms.options.stop, end_of_prompt)
         self._pieces: list[str] = []
-        self._taken = 0
         self._logprobs: list[float] = []
-        self._began = Clocks(0, 0, 0)
+        self._error, self._has_failed = request.error, False
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = "error" if request.error else None
         self.stats = Stats(prompt_tokens=len(request.tokens))
 
-    def begin(self, before_prefill: Clocks, after_prefill: Clocks) -> None:
-        self._began = before_prefill
-        self.stats.prefill_seconds = after_prefill.prefill_seconds - before_prefill.prefill_seconds
+    def absorb(self, tokens: Sequence[int], logprobs: Sequence[float], plain: bool) -> int:
+        """Takes in a round's tokens as far as the answer goes, and returns how many that is."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not self.finish_reason:
+                self._add(token, logprob)
+        self.stats.count_round(added := len(self.token_ids) - self.stats.tokens, plain)
+        if self.finish_reason:
+            self._pieces.append(self.stream.flush())
+        return added
 
-    def absorb(self, info: StepInfo, row: int, now: Clocks) -> None:
-        """Takes in this answer's row of a step, as far as the answer goes."""
-        stats = self.stats
-        stats.compile_seconds = now.compile_seconds - self._began.compile_seconds
-        stats.decode_seconds = now.decode_seconds - self._began.decode_seconds
-        if info.update is not None:
-            stats.updates += int(info.update.applied[row])
-        for tokens, logprobs, count, status in zip(*(field[:, row] for field in info.rounds), strict=True):
-            if status == Status.FAILED:
-                raise NumericalError(
-                    f"the target's logits are not finite after {stats.tokens} tokens; "
-                    "its weights may be damaged"
-                )
-            for token, logprob in zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True):
-                if not self.finish_reason:
-                    self._add(token, logprob)
-            if added := len(self.token_ids) - stats.tokens:
-                stats.count_round(added, plain=len(tokens) == 1)
-            if self.finish_reason:
-                self._pieces.append(self._stream.flush())
-                return
+    def fail(self, cause: str) -> None:
+        self.finish_reason, self._error, self._has_failed = "error", cause, True
+        self._pieces.append(self.stream.flush())
 
-    def take_text(self) -> str:
-        """The text that has been settled since the last call."""
-        fresh, self._taken = self._pieces[self._taken :], len(self._pieces)
-        return "".join(fresh)
+    def followed_by(self, request: Request) -> "Answer":
+        """The next turn's. A conversation cannot go on from an answer that has failed."""
+        following = Answer(request, self._tokenizer)
+        if self._has_failed:
+            following.fail("an earlier turn has failed")
+        return following
 
     @functools.cached_property
     def result(self) -> Result:
         request, options, text = self.request, self.request.terms.options, "".join(self._pieces)
         assert self.finish_reason is not None
         assert options.seed is not None
-        end_of_prompt = self._tokenizer.decode(request.tokens[-8:].tolist(), skip_special_tokens=False)
-        reasoning, answer = split_reasoning(end_of_prompt, self._stream.with_reasoning_tags())
+        reasoning, answer = self.stream.parts()
         return Result(
             id=request.place if request.record.id is None else request.record.id,
             place=request.place,
@@ -170,7 +158,7 @@ class Answer:
             turn=request.turn,
             text=text,
             reasoning=reasoning,
-            answer=text if reasoning is None else answer,
+            answer=answer,
             token_ids=self.token_ids,
             logprobs=self._logprobs if options.logprobs else None,
             finish_reason=self.finish_reason,
@@ -178,7 +166,7 @@ class Answer:
             settings=request.settings,
             record=request.record.fields,
             stats=self.stats,
-            error=request.error,
+            error=self._error,
         )
 
     def _add(self, token: int, logprob: float) -> None:
@@ -186,8 +174,8 @@ class Answer:
         self._logprobs.append(logprob)
         is_end = token in self.request.terms.end_tokens
         if not is_end:
-            self._pieces.append(self._stream.push(token))
-        if is_end or self._stream.stopped:
+            self._pieces.append(self.stream.push(token))
+        if is_end or self.stream.stopped:
             self.finish_reason = "stop"
         elif len(self.token_ids) == self.request.max_tokens:
             self.finish_reason = "length"

@@ -1,126 +1,221 @@
-"""Rows that each take one request after another, decoded a planned chunk at a time."""
+"""Rows that are decoded together, with their planner and what their drafter has learned."""
 
 import collections
 import statistics
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from tts_jax.adapt.learner import Adapter, UpdateInfo
-from tts_jax.core.sampling import Sampling
-from tts_jax.decoding.state import Rounds, Status, StepInfo
-from tts_jax.loading import buckets
-from tts_jax.planning.plan import Outcome, Plan
+from tts_jax.decoding.state import Rounds, Status
+from tts_jax.planning.plan import Audit, Costs, Menu, Outcome, Plan, Revision
 from tts_jax.planning.planner import Planner
-from tts_jax.serving.answer import Answer, Clocks
-from tts_jax.serving.cost_table import CostTable
-from tts_jax.serving.worker import Setup, Worker
-from tts_jax.system import hosts
+from tts_jax.serving.device import Device, Form, Lesson
+from tts_jax.serving.row import Row
+from tts_jax.serving.steps import Rows, Seats
+from tts_jax.serving.submission import Job
 
 
-class _Chunk(NamedTuple):
-    rounds: Rounds
-    update: UpdateInfo | None
-    audit: UpdateInfo | None
+class Round(NamedTuple):
+    """One round of `rows`, some of which may have left by the time that it is read.
 
-    def outcome(self) -> Outcome:
-        info = self.rounds.info
-        agreement = None
-        if self.update and self.audit:
-            agreement = (float(self.update.agreement.sum()), float(self.audit.agreement.sum()))
-        counts = np.where(info.status == Status.RUNNING, info.counts, 0)
-        return Outcome(counts, np.asarray(self.rounds.drafter_passes), agreement)
-
-
-class _Launched(NamedTuple):
-    """A row may have a new answer by the time that the chunk is read."""
+    Attributes:
+        updates: The adapter's own, and in an audit those of the starting weights and the last good adapter.
+    """
 
     plan: Plan
-    chunk: _Chunk
-    answers: dict[int, Answer]
+    rows: list[Row | None]
+    results: Rounds
+    updates: list[UpdateInfo]
+
+    @property
+    def outcome(self) -> Outcome:
+        info = self.results.info
+        audit = Audit(*(float(each.agreement.sum()) for each in self.updates)) if self.plan.audit else None
+        counts = np.where(info.status == Status.RUNNING, info.counts, 0)[0]
+        return Outcome(counts, int(self.results.drafter_passes[0]), audit)
 
 
 class Batch:
-    """Decodes `size` rows, whose requests use the same filters as `sampling`.
+    """Its rows sit in the smallest of its `forms` that has a seat for each.
 
     Attributes:
-        answers: Those under way, by row.
+        rows: In the order in which they joined.
+        forms: Those that have been compiled, with the tokens that they were planned for.
+        launched: The rounds that the host has yet to read.
+        adapter: What all of its rows share, once they use one.
+        scope: Tells its prefixes from those of other batches, whose drafters have learned other things.
     """
 
     def __init__(
-        self, setup: Setup, sampling: Sampling, size: int, capacity: int, adapter: Adapter | None = None
+        self, device: Device, menu_for: Callable[[int], Menu], costs_for: Callable[[int, int, float], Costs]
     ) -> None:
-        self._programs, self._runs_ahead = setup.programs, setup.device.runs_ahead
-        self._worker = Worker(setup, sampling, size, capacity, adapter)
-        self._costs = CostTable(setup, sampling, size)
-        self._planner = Planner(setup.menu, self._costs)
-        self._prefill_seconds = 0.0
-        self._launched: collections.deque[_Launched] = collections.deque()
-        self.size = size
-        self.answers: dict[int, Answer] = {}
+        """`costs_for` takes the size of a batch, its rows and their mean length."""
+        self._device, self._menu_for, self._costs_for = device, menu_for, costs_for
+        self._state: Rows | None = None
+        self._seated: list[Row | None] = []
+        self._seats: Seats | None = None
+        self._lessons: collections.deque[Lesson] = collections.deque(maxlen=device.decoder.stride)
+        self.rows: list[Row] = []
+        self.launched: collections.deque[Round] = collections.deque()
+        self.forms: Mapping[Form, float]
+        self.scope = object()
+        self.forget()
 
-    @property
-    def adapter(self) -> Adapter | None:
-        return self._worker.adapter
+    def open(self, forms: Mapping[Form, float]) -> None:
+        """Compiles all that the planner may need in these forms, which replace any others."""
+        for size, tokens in {form.size: tokens for form, tokens in forms.items()}.items():
+            # If drafting pays at all in a batch of this size, it does so when that is emptiest.
+            self._planner.open(
+                size, self._costs_for(size, self._device.dimensions.fewest_rows(size), 0), tokens
+            )
+        self.forms = forms
+        self._device.prepare({form: self._planner.needs(form.size) for form in forms})
 
-    @property
-    def clocks(self) -> Clocks:
-        decoding = self._programs.clock() - self._prefill_seconds
-        return Clocks(self._programs.compile_seconds, self._prefill_seconds, decoding)
+    def forget(self) -> None:
+        """Starts again from the loaded adapter, with a fresh planner. It must have no rows."""
+        self._planner = Planner(self._menu_for)
+        self.adapter: Adapter | None = None
+        self._last_good: Adapter | None = None
+        self.forms = {}
 
-    def start(self, starting: dict[int, Answer], tokens: int) -> None:
-        """Reads prompts into their rows, and takes them out of `starting`.
-
-        If no answer is under way, it first prepares all that the next `tokens` tokens may need, which
-        is the only time that anything is compiled or measured. An answer that needs a larger cache is
-        left to wait for such an opening.
-        """
-        compile_seconds = self._programs.compile_seconds
-        if not self.answers:
-            self._costs.expect(statistics.fmean(len(each.request.tokens) for each in starting.values()))
-            self._open(max(map(_reach, starting.values())), tokens)
-        for row in [row for row, answer in starting.items() if _reach(answer) <= self._worker.capacity]:
-            before = self.clocks._replace(compile_seconds=compile_seconds)
-            self.answers[row] = answer = starting.pop(row)
-            self._worker.admit(row, answer.request, self._planner.adapted)
-            self._worker.wait()
-            self._prefill_seconds += self.clocks.decode_seconds - before.decode_seconds
-            answer.begin(before, self.clocks)
-
-    def step(self) -> dict[int, Answer]:
-        """Reads one chunk into the answers, and returns those that it ended, whose rows are now free.
-
-        A plan follows from the chunks that have been read, however many more are ready.
-        """
-        while len(self._launched) <= self._runs_ahead:
-            self._launch()
-        plan, chunk, answers = self._launched.popleft()
-        chunk = jax.device_get(chunk)
-        self._planner.observe(plan, chunk.outcome())
-        current, clocks = {row: x for row, x in answers.items() if self.answers.get(row) is x}, self.clocks
-        for row, answer in current.items():
-            answer.absorb(StepInfo(chunk.rounds.info, chunk.update), row, clocks)
-        return {row: self.answers.pop(row) for row, answer in current.items() if answer.finish_reason}
-
-    def _launch(self) -> None:
-        worker = self._worker
-        idle = ~np.isin(range(self.size), list(self.answers))
-        plan, ended = hosts.announced((self._planner.plan(), idle))
-        if plan.forget:
-            worker.adapter = None
-        rounds = worker.rounds(plan.work, ended, plan.min_gain)
-        chunk = _Chunk(
-            rounds, worker.update() if plan.update else None, worker.audit() if plan.audit else None
+    def form_for(self, jobs: Sequence[Job]) -> Form | None:
+        size = self._device.dimensions.shards * max(collections.Counter(job.shard for job in jobs).values())
+        suitable = (
+            form
+            for form in sorted(self.forms, key=lambda form: (form.size, form.filters.price))
+            if form.size >= size and all(form.filters.suit(job.answer.request) for job in jobs)
         )
-        self._launched.append(_Launched(plan, jax.copy_to_host_async(chunk), dict(self.answers)))
+        return next(suitable, None)
 
-    def _open(self, reach: int, tokens: int) -> None:
-        if reach > self._worker.capacity:
-            self._worker.grow(buckets.holding(reach))
-        for needs in self._planner.open(tokens):
-            self._costs.meet(needs, self._worker)
+    def read(self, row: Row, expected: int) -> int:
+        """Reads a piece of a row's prompt, and returns its tokens. So many rows are `expected` in all."""
+        adapter = self._adapter(self._planner.adapted)
+        tokens = row.read(adapter)
+        size = min((form.size for form in self.forms if form.size >= expected), default=max(self.forms).size)
+        if self._planner.would_draft(size, self._costs_for(size, min(expected, size), row.length)):
+            row.catch_up(adapter)
+        row.offer_prompt()
+        return tokens
 
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        self._seats = None
 
-def _reach(answer: Answer) -> int:
-    return len(answer.request.tokens) + answer.request.max_tokens
+    def remove(self, row: Row) -> None:
+        """Gives the row its state back."""
+        if row in self._seated:
+            self._unseat(self._seated.index(row))
+        self.rows.remove(row)
+        if not self.rows:
+            self.clear()
+
+    def clear(self) -> None:
+        """Drops its rows without a look at the device, and any adapter that a failed call used up."""
+        self.rows, self._seated, self._state, self._seats = [], [], None, None
+        self.launched.clear()
+        for _, current in self._lessons:
+            current[:] = False
+        if any(each.is_deleted() for each in jax.tree.leaves(self.adapter)):
+            self.adapter, self._last_good = self._last_good, None
+
+    def launch(self) -> None:
+        """Starts a round. Each row must have the pages for the longest that the menu has."""
+        device, seats = self._device, self._seat_rows()
+        size, length = len(self._seated), statistics.fmean(row.length for row in self.rows)
+        plan = self._planner.plan(size, self._costs_for(size, len(self.rows), length))
+        self._revise(plan.revision)
+        adapter = self._adapter(plan.work.adapted)
+        for row in self.rows:
+            if plan.work.shape and row.unread:
+                self._catch_up(row, adapter)
+            row.unread += device.lags and not plan.work.shape
+            row.length += plan.work.most_tokens
+
+        assert self._state is not None
+        self._state, results = device.decode(self._state, seats, adapter, plan.work, plan.min_gain)
+        if results.examples is not None:
+            self._lessons.append((results.examples, np.array(seats.occupied)))
+        arrays = results._replace(examples=None), self._update(plan.audit) if plan.update else []
+        self.launched.append(Round(plan, [*self._seated], *jax.copy_to_host_async(arrays)))
+
+    def collect(self) -> Round:
+        """Waits for the oldest round. A plan follows from those collected, however many more are ready."""
+        plan, rows, *arrays = self.launched.popleft()
+        collected = Round(plan, rows, *jax.device_get(arrays))
+        self._planner.observe(plan, collected.outcome)
+        return collected
+
+    def _seat_rows(self) -> Seats:
+        """Rows move only when the batch changes size."""
+        device = self._device
+        if self._seats is None:
+            form = self.form_for([row.job for row in self.rows])
+            assert form is not None
+            if form.size != len(self._seated):
+                for place in range(len(self._seated)):
+                    self._unseat(place)
+                self._state, self._seated = device.empty(form.size), [None] * form.size
+            for row in (row for row in self.rows if row.stripe):
+                first = row.shard * form.size // device.dimensions.shards
+                self._seated[place := self._seated.index(None, first)] = row
+                self._put(row, place)
+            self._seats = device.seats(
+                [row.job.answer.request if row else None for row in self._seated], form.filters
+            )
+        return self._seats._replace(table=device.table([row.pages if row else () for row in self._seated]))
+
+    def _unseat(self, place: int) -> None:
+        if row := self._seated[place]:
+            self._take(row, place)
+        self._seated[place] = self._seats = None
+        for _, current in self._lessons:
+            current[place : place + 1] = False
+
+    def _catch_up(self, row: Row, adapter: Adapter | bool) -> None:
+        self._take(row, place := self._seated.index(row))
+        row.catch_up(adapter)
+        self._put(row, place)
+
+    def _take(self, row: Row, place: int) -> None:
+        assert self._state is not None
+        row.stripe = self._device.take(self._state, place)
+
+    def _put(self, row: Row, place: int) -> None:
+        assert self._state is not None
+        assert row.stripe is not None
+        self._state, row.stripe = self._device.put(self._state, row.stripe, place), None
+
+    def _adapter(self, adapted: bool) -> Adapter | bool:
+        if not adapted or self._device.adapts_by_row:
+            return adapted
+        self.adapter = self.adapter or self._device.fresh_adapter(1)
+        return self.adapter
+
+    def _update(self, audits: bool) -> list[UpdateInfo]:
+        """Trains the adapter on the latest S rounds."""
+        device, state, seats = self._device, self._state, self._seat_rows()
+        assert state is not None
+        others = [device.fresh_adapter(len(self._seated))] if audits else []
+        others += [device.copy(self._last_good)] if audits and self._last_good else []
+        scores = [device.update(state, seats, each, self._lessons)[1] for each in others]
+        if state.adapter:
+            own, info = device.update(state, seats, state.adapter, self._lessons)
+            self._state = state._replace(adapter=own)
+        else:
+            assert self.adapter is not None
+            self.adapter, info = device.update(state, seats, self.adapter, self._lessons)
+        return [info, *scores]
+
+    def _revise(self, revision: Revision | None) -> None:
+        device = self._device
+        if revision == "keep" and self.adapter:
+            self._last_good = device.copy(self.adapter)
+        elif revision == "roll back" and self._last_good:
+            self.adapter = device.copy(self._last_good)
+        elif revision == "forget":
+            self.adapter = self._last_good = None
+            if self._state and self._state.adapter:
+                self._state = self._state._replace(adapter=device.fresh_adapter(len(self._seated)))

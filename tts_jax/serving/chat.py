@@ -6,7 +6,8 @@ from tts_jax.jobs.prompts import Record
 from tts_jax.options import GenerationOptions
 from tts_jax.serving.answer import Result
 from tts_jax.serving.request import Request, Requests
-from tts_jax.serving.run import Run
+from tts_jax.serving.scheduler import Scheduler
+from tts_jax.serving.submission import Job, in_order
 from tts_jax.system import hosts
 
 
@@ -19,8 +20,10 @@ class Chat:
         results: Of the turns so far.
     """
 
-    def __init__(self, requests: Requests, run: Run, options: GenerationOptions) -> None:
-        self._requests, self._run, self._options = requests, run, options
+    def __init__(self, requests: Requests, scheduler: Scheduler, options: GenerationOptions) -> None:
+        self._requests, self._scheduler, self._options = requests, scheduler, options.seeded()
+        self._batch = None if options.seed is None else scheduler.private_batch()
+        self._last_turn: Job | None = None
         self._asked: list[str] = []
         self.results: list[Result] = []
 
@@ -47,9 +50,11 @@ class Chat:
         return self._requests.make(record, 0, self._options, tuple(each.answer for each in self.results))
 
     def _answer(self, text: str, request: Request) -> Iterator[str]:
-        for event in self._run.answer([request]):
+        submission = self._scheduler.submit([request], batch=self._batch, heir_of=self._last_turn)
+        for event in in_order(self._scheduler.follow(submission), Result.or_raise):
             if isinstance(event, str):
                 yield event
             else:
-                self._asked.append(text)
                 self.results.append(event)
+                self._asked.append(text)
+                self._last_turn = submission.latest

@@ -1,0 +1,233 @@
+"""The decoder's pure functions as the scheduler calls them.
+
+A `State` is kept in three parts. The pools of the KV cache are shared by all requests. The rest of what
+lives on the device belongs to some rows. What the host decides, its `Seats`, comes with every call.
+
+A stripe is a state with one row for each pool, so that on a mesh no pool is ever cut or moved.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
+
+from tts_jax import ops
+from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo
+from tts_jax.core.rows import where_rows
+from tts_jax.core.sampling import Sampling
+from tts_jax.core.transcript import Transcript
+from tts_jax.decoding.decoder import Decoder
+from tts_jax.decoding.state import Rounds, State, Status
+from tts_jax.drafters.base import Weights
+from tts_jax.models.cache import PAGE_SIZE, Cache
+from tts_jax.models.network import Tensors
+
+Pools = State
+"""With None for all but the pages."""
+
+Rows = State
+"""With None for the pages and for what `Seats` gives. It has an adapter only if each row has its own."""
+
+
+class Seats(NamedTuple):
+    """Who sits in each row."""
+
+    occupied: Bool[ArrayLike, " B"]
+    table: Int[np.ndarray, "B J"]
+    prompt_lengths: Int[ArrayLike, " B"]
+    key_data: UInt32[np.ndarray, "B 2"]
+    sampling: Sampling | None
+
+
+class Start(NamedTuple):
+    """A text whose first `length` entries are in the cache, and `drafted` of them in the drafter's.
+
+    The last of those pages is shared only in part, so each pool copies one page from `source` to `copy`.
+    """
+
+    tokens: Int[ArrayLike, " T"]
+    length: Int[ArrayLike, ""]
+    drafted: Int[ArrayLike, ""]
+    source: Int[ArrayLike, " S"]
+    copy: Int[ArrayLike, " S"]
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "shards", "pages"))
+def empty_pools(weights: Weights, *, decoder: Decoder, shards: int, pages: int) -> Pools:
+    return _split(_empty(weights, decoder, shards, pages * PAGE_SIZE))[0]
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "size", "capacity"))
+def empty_rows(weights: Weights, *, decoder: Decoder, size: int, capacity: int) -> Rows:
+    return _split(_empty(weights, decoder, size, capacity))[1]
+
+
+@functools.partial(jax.jit, donate_argnames="pools")
+def begin(pools: Pools, like: Rows, start: Start) -> tuple[Pools, Rows]:
+    """A stripe that is ready for the rest of a prompt. Recurrent states and any adapter are `like`'s."""
+    shards = len(like.status)
+    length, drafted = jnp.full(shards, start.length), jnp.full(shards, start.drafted)
+    slots = jnp.tile(jnp.arange(PAGE_SIZE), (shards, 1))
+
+    def copy_page(pool: ops.Pages) -> ops.Pages:
+        pages = (jax.vmap(lambda held, page: held[:, page])(each, start.source) for each in pool)
+        entries = ops.KeyValues(*(each.transpose(1, 0, 3, 2, 4) for each in pages))
+        return ops.write(pool, jnp.asarray(start.copy)[:, None], entries, slots)
+
+    stripe = like._replace(
+        status=jnp.full_like(like.status, Status.IDLE),
+        transcript=Transcript(jnp.tile(start.tokens, (shards, 1)), length, length),
+        cache=like.cache._replace(lengths=length),
+        drafter=_map_caches(lambda cache: cache._replace(lengths=drafted), like.drafter),
+    )
+    return jax.tree.map(copy_page, pools, is_leaf=_is_pool), stripe
+
+
+@functools.partial(jax.jit, static_argnames="decoder", donate_argnames=("pools", "rows"))
+def prefill(
+    weights: Weights,
+    pools: Pools,
+    rows: Rows,
+    seats: Seats,
+    served: Tensors | None,
+    tokens: Int[Array, " W"],
+    count: Int[Array, ""],
+    *,
+    decoder: Decoder,
+) -> tuple[Pools, Rows]:
+    """Reads the first `count` tokens into the occupied row of a stripe."""
+    state, counts = _join(pools, rows, seats, served), jnp.where(seats.occupied, count, 0)
+    return _split(decoder.extend(weights, state, jnp.tile(tokens, (len(counts), 1)), counts))
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "width"), donate_argnames=("pools", "rows"))
+def catch_up(
+    weights: Weights,
+    pools: Pools,
+    rows: Rows,
+    seats: Seats,
+    served: Tensors | None,
+    *,
+    decoder: Decoder,
+    width: int,
+) -> tuple[Pools, Rows]:
+    return _split(decoder.catch_up(weights, _join(pools, rows, seats, served), width))
+
+
+@functools.partial(jax.jit, static_argnames="decoder", donate_argnames=("pools", "rows"))
+def decode(
+    weights: Weights,
+    pools: Pools,
+    rows: Rows,
+    seats: Seats,
+    served: Tensors | None,
+    min_gain: Float[Array, ""],
+    *,
+    decoder: Decoder,
+) -> tuple[Pools, Rows, Rounds]:
+    state, rounds = decoder.rounds(weights, _join(pools, rows, seats, served), min_gain)
+    return *_split(state), rounds
+
+
+@functools.partial(jax.jit, static_argnames="decoder", donate_argnames="adapter")
+def update(
+    weights: Weights,
+    pools: Pools,
+    rows: Rows,
+    seats: Seats,
+    adapter: Adapter,
+    rounds: tuple[Examples, ...],
+    current: Bool[Array, "S B"],
+    *,
+    decoder: Decoder,
+) -> tuple[Adapter | None, UpdateInfo]:
+    """Examples that are not `current` are of an answer that has left its row, and its cache."""
+    examples, kept = jax.tree.map(lambda *parts: jnp.concatenate(parts), *rounds), current[..., None]
+    examples = examples._replace(importance=examples.importance * kept, on_path=examples.on_path & kept)
+    state, info = decoder.update(weights, _join(pools, rows, seats)._replace(adapter=adapter), examples)
+    return state.adapter, info
+
+
+@functools.partial(jax.jit, static_argnames="shards")
+def take(rows: Rows, row: Int[Array, ""], *, shards: int) -> Rows:
+    """The stripe that has `row` in it."""
+
+    def of(x: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(_by_shard(x, shards), row % (len(x) // shards), 1, keepdims=False)
+
+    return jax.tree.map(of, rows)
+
+
+@functools.partial(jax.jit, donate_argnames="rows")
+def put(rows: Rows, stripe: Rows, row: Int[Array, ""]) -> Rows:
+    """Replaces `row` by the stripe's row of the same shard."""
+    shards = len(stripe.status)
+    shard, place = jnp.divmod(row, len(rows.status) // shards)
+    stripe = where_rows(jnp.arange(shards) == shard, stripe, take(rows, row, shards=shards))
+
+    def into(x: Array, new: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(_by_shard(x, shards), new, place, 1).reshape(x.shape)
+
+    return jax.tree.map(into, rows, stripe)
+
+
+@jax.jit
+def copy[Arrays](arrays: Arrays) -> Arrays:
+    """For what must outlast a call to which it is donated."""
+    return jax.tree.map(jnp.copy, arrays)
+
+
+def _empty(weights: Weights, decoder: Decoder, size: int, capacity: int) -> State:
+    return decoder.empty(weights, jax.random.split(jax.random.key(0), size), Sampling(), capacity)
+
+
+def _join(pools: Pools, rows: Rows, seats: Seats, served: Tensors | None = None) -> State:
+    """An empty row has no text, so that nothing is read or written for it."""
+
+    def unless_empty(values: Array, otherwise: int = 0) -> Array:
+        return jnp.where(seats.occupied, values, otherwise)
+
+    state = jax.tree.map(
+        lambda pool, own: pool or own, pools, rows, is_leaf=lambda x: x is None or _is_pool(x)
+    )
+    state = _map_caches(
+        lambda x: x._replace(table=jnp.asarray(seats.table), lengths=unless_empty(x.lengths)), state
+    )
+    tokens, lengths, _ = state.transcript
+    return state._replace(
+        keys=jax.random.wrap_key_data(jnp.asarray(seats.key_data), impl="threefry2x32"),
+        sampling=cast(Sampling, seats.sampling),
+        status=unless_empty(state.status, Status.IDLE),
+        transcript=Transcript(tokens, unless_empty(lengths), jnp.asarray(seats.prompt_lengths)),
+        adapter=state.adapter if served is None else Adapter({}, served, ()),
+    )
+
+
+def _split(state: State) -> tuple[Pools, Rows]:
+    nothing: Any = None
+    own = state.adapter if state.adapter and state.adapter.parameters else None
+    state = _map_caches(lambda cache: cache._replace(table=nothing), state)
+    state = state._replace(keys=nothing, sampling=nothing)
+    return (
+        jax.tree.map(lambda x: x if _is_pool(x) else None, state._replace(adapter=None), is_leaf=_is_pool),
+        jax.tree.map(lambda x: None if _is_pool(x) else x, state._replace(adapter=own), is_leaf=_is_pool),
+    )
+
+
+def _map_caches[Tree](change: Callable[[Cache], Cache], tree: Tree) -> Tree:
+    def is_cache(node: object) -> bool:
+        return isinstance(node, Cache)
+
+    return jax.tree.map(lambda x: change(x) if is_cache(x) else x, tree, is_leaf=is_cache)
+
+
+def _is_pool(node: object) -> bool:
+    return isinstance(node, ops.Pages)
+
+
+def _by_shard(rows: Array, shards: int) -> Array:
+    return rows.reshape(shards, len(rows) // shards, *rows.shape[1:])
