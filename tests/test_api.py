@@ -31,6 +31,7 @@ def test_a_seed_repeats_and_equal_prompts_differ(engine):
     first, second = ([r.text for r in engine.generate(["hi"] * 4, seed=7, max_tokens=30)] for _ in range(2))
     assert first == second
     assert len(set(first)) == 4
+    engine.forget()
     unseeded = engine.generate("hi", max_tokens=30)
     assert engine.generate("hi", max_tokens=30, seed=unseeded.seed).text == unseeded.text
     assert "".join(engine.stream("hi", seed=7, max_tokens=30)) == first[0]
@@ -241,7 +242,7 @@ def test_embedding_tables_of_different_sizes(rows, tmp_path):
     result = tts_jax.load(target, drafter=drafter, adapt="on").generate("hi", max_tokens=150, **ENDLESS)
     reference.assert_greedy(models[0], list(b"hi"), result.token_ids)
     assert (max(result.token_ids) >= 256) == (rows[0] == 272)
-    assert result.stats.updates == -(-result.stats.rounds // 5)
+    assert result.stats.updates == result.stats.rounds // 5
 
 
 def test_nan_from_the_target_is_an_error(tmp_path):

@@ -73,7 +73,7 @@ def test_only_the_leader_reads_prints_and_writes(launch, tmp_path):
 
 
 @pytest.mark.full
-def test_processes_agree_with_no_seed_other_cost_tables_and_a_stop_string(launch, tmp_path):
+def test_processes_agree_with_no_seed_and_a_stop_string(launch):
     options = [
         "hi",
         "--ignore-eos",
@@ -87,12 +87,6 @@ def test_processes_agree_with_no_seed_other_cost_tables_and_a_stop_string(launch
     first, _ = finish(launch(*options))
     assert "stop" in [answer["finish_reason"] for answer in first]
 
-    # The other process gets a table under which it would never draft.
-    (table,) = tmp_path.glob("0/tts-jax/costs/*")
-    stored = json.loads(table.read_text())
-    stored["seconds"] = {name: [1e-6 if "None" in name else 9, 0] for name in stored["seconds"]}
-    (other := tmp_path / "1" / table.relative_to(tmp_path / "0")).parent.mkdir(parents=True)
-    other.write_text(json.dumps(stored))
     second, _ = finish(launch(*options, "--seed", str(first[0]["seed"])))
     assert [answer["token_ids"] for answer in second] == [answer["token_ids"] for answer in first]
 

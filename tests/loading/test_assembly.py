@@ -2,15 +2,19 @@ import jax.numpy as jnp
 import pytest
 
 import tts_jax
+from benchmarks import shapes
 from tests.support import reference, tiny
 from tts_jax.adapt import losses
+from tts_jax.bench import stand_ins
 from tts_jax.drafters.base import Shape
 from tts_jax.loading.assembly import decoder_for, menu_for
 from tts_jax.loading.defaults import DeviceDefaults, cpu_free_rows, for_device
+from tts_jax.loading.footprint import Budget
 from tts_jax.loading.pair import Pair
 from tts_jax.ops import Quantised
 from tts_jax.ops.cpu import machines
-from tts_jax.options import EngineOptions
+from tts_jax.options import EngineOptions, MeshShape
+from tts_jax.planning.planner import Planner
 
 DEVICE = DeviceDefaults(shapes=(Shape(1, 3, 3, 0.2), Shape(4, 15, 15, 0.2)))
 
@@ -23,7 +27,7 @@ def assembled(**options):
 
 
 @pytest.mark.parametrize(
-    ("options", "shapes"),
+    ("options", "expected"),
     [
         ({"drafts": 3, "draft_length": 8}, [Shape(3, 8, 24)]),
         ({"draft_length": 7}, [Shape(2, 7, 14), Shape(1, 7, 7)]),
@@ -33,9 +37,9 @@ def assembled(**options):
         ({"verify": "gbv"}, [Shape(1, 8, 8)]),
     ],
 )
-def test_a_given_k_or_l_is_obeyed_in_every_round(options, shapes):
+def test_a_given_k_or_l_is_obeyed_in_every_round(options, expected):
     decoder, menu = assembled(**options)
-    assert (decoder.shape, list(menu.shapes), menu.plain) == (shapes[0], shapes, False)
+    assert (decoder.shape, list(menu.shapes), menu.plain) == (expected[0], expected, False)
 
 
 def test_by_default_all_is_left_to_the_planner():
@@ -93,10 +97,14 @@ def test_a_cpu_is_offered_the_trees_that_it_can_afford(monkeypatch, machine, cor
     assert for_device("bfloat16", True, int8, sparse=False).shapes[-1].nodes == nodes
 
 
+@pytest.mark.estimates
 @pytest.mark.parametrize(
-    ("options", "rows", "drafts"),
-    [({}, 16, True), ({}, 9999, False), ({"drafter": "ngram"}, 9999, True), ({"drafts": 2}, 9999, True)],
+    ("options", "on_cpu", "rows", "drafts"),
+    [({}, True, 1, True), ({}, True, 64, False), ({"drafts": 2}, True, 64, True), ({}, False, 32, True)],
 )
-def test_a_cpu_drafts_for_a_large_batch_only_if_it_is_told_to(target, options, rows, drafts):
-    pair = Pair(EngineOptions(model=str(target), **options), {}, on_cpu=True)
-    assert isinstance(pair.decoder_for(rows).drafter, tts_jax.NgramDrafter) == drafts
+def test_a_cpu_drafts_for_a_large_batch_only_if_it_is_told_to(tmp_path, options, on_cpu, rows, drafts):
+    target = stand_ins.describe(tmp_path, shapes.QWEN3_8B)
+    pair = Pair(EngineOptions(model=target, **options), {}, on_cpu=on_cpu, fetches=False)
+    planner = Planner(pair.menu)
+    planner.open(rows, Budget(pair, MeshShape(), 0).estimates._replace(rows=rows), tokens=100)
+    assert any(work.shape for work in planner.needs(rows).works) == drafts

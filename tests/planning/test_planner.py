@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tts_jax.drafters.base import Shape
-from tts_jax.planning.plan import Cost, Menu, Needs, Outcome, Work
+from tts_jax.planning.plan import Audit, Cost, Menu, Needs, Outcome, Work
 from tts_jax.planning.planner import Planner
 
 SHAPES = tuple(Shape(1, length, length) for length in (5, 1, 3, 10, 20))
@@ -24,11 +24,9 @@ class Machine:
     needs: Needs | None = None
 
     def round(self, work):
-        assert work in self.needs.timed_rounds
         return Cost(self.seconds(work))
 
     def update(self, work):
-        assert work in self.needs.timed_updates
         return 0.25
 
     def seconds(self, work):
@@ -36,25 +34,26 @@ class Machine:
 
     def run(self, menu, tokens, delay=0, seed=0, answer=500):
         """Returns tokens per second, and each plan with the tokens before it. Each answer has an opening."""
-        planner, rng, unread = Planner(menu, self), np.random.default_rng(seed), collections.deque()
-        done, seconds, updates, plans, opening = 0, 0, 0, [], 0
+        planner, rng, unread = Planner(lambda size: menu), np.random.default_rng(seed), collections.deque()
+        done, seconds, updates, good, plans, opening = 0, 0, 0, None, [], 0
         while done < tokens:
             if done >= opening:
                 opening = min(done + answer, tokens)
-                for needs in planner.open(opening - done):
-                    self.needs = needs
-            plans.append((done, plan := planner.plan()))
+                planner.open(1, self, opening - done)
+                self.needs = planner.needs(1)
+            plans.append((done, plan := planner.plan(1, self)))
             assert plan.work in self.needs.works
             assert self.needs.trains or not plan.update
-            updates = 0 if plan.forget else updates
+            good = {"keep": updates, "forget": None}.get(plan.revision, good)
+            updates = {"roll back": good, "forget": 0}.get(plan.revision, updates)
             chance, length = self.chance(done, updates), plan.work.shape.length if plan.work.shape else 0
-            counts = np.minimum(rng.geometric(1 - chance, (menu.chunk, 1)), length + 1)
-            agreement = (chance, self.chance(done, 0)) if plan.audit else None
-            unread.append((plan, Outcome(counts, np.zeros(menu.chunk), agreement)))
+            counts = np.minimum(rng.geometric(1 - chance, 1), length + 1)
+            audit = Audit(chance, self.chance(done, 0), good and self.chance(done, good))
+            unread.append((plan, Outcome(counts, 0, audit if plan.audit else None)))
             if len(unread) > delay:
                 planner.observe(*unread.popleft())
             done, updates = done + counts.sum(), updates + plan.update
-            seconds += menu.chunk * self.seconds(plan.work) + 0.25 * (plan.update + plan.audit)
+            seconds += self.seconds(plan.work) + 0.25 * (plan.update + plan.audit * (1 + bool(good)))
         return done / seconds, plans
 
 
@@ -74,10 +73,10 @@ def test_it_comes_near_the_best_fixed_shape(chance, per_node, delay):
     assert machine.run(FROZEN, 30_000, delay)[0] > 0.95 * best
 
 
-def test_it_asks_only_about_shapes_that_could_win():
+def test_it_compiles_only_shapes_that_could_win():
     machine = Machine(lambda *_: 0.75)
     machine.run(FROZEN, 300)
-    assert {work.shape for work in machine.needs.timed_rounds} == {None, SHAPES[0]}
+    assert {work.shape for work in machine.needs.works} == {None, SHAPES[0]}
 
 
 def test_a_better_shape_waits_for_an_opening():
@@ -100,10 +99,10 @@ def test_a_deferred_trial_waits_for_an_opening():
     assert updates(plans) == updates(plans, 8000) >= 16
 
 
-def test_with_nothing_to_choose_it_asks_nothing():
+def test_with_nothing_to_choose_it_needs_one_program():
     machine = Machine(lambda *_: 0.0)
     _, plans = machine.run(Menu(SHAPES[:1], adapt="on", stride=3), 30)
-    assert machine.needs == Needs((Work(SHAPES[0], 1, adapted=True),), trains=True)
+    assert machine.needs == Needs((Work(SHAPES[0], 1, adapted=True),), (True,), trains=True)
     assert [plan.update for _, plan in plans] == [False, False, True] * 10
 
 
@@ -114,10 +113,10 @@ def test_a_useless_drafter_costs_little(menu):
     assert updates(plans) == 0
 
 
-@pytest.mark.parametrize(("chunk", "delay"), [(1, 0), (5, 1)])
-def test_it_probes_and_comes_back_when_the_text_turns_easy(chunk, delay):
+@pytest.mark.parametrize("delay", [0, 1])
+def test_it_probes_and_comes_back_when_the_text_turns_easy(delay):
     machine = Machine(lambda token, _: 0.0 if token < 2000 else 0.85)
-    _, plans = machine.run(FROZEN._replace(chunk=chunk), 4000, delay)
+    _, plans = machine.run(FROZEN, 4000, delay)
     assert 0.85 < plain_share(plans, 200, 2000) < 1
     assert plain_share(plans, 2400) < 0.02
 
@@ -126,7 +125,7 @@ def test_it_keeps_training_a_drafter_that_improves():
     machine = Machine(lambda _, updates: 0.7 - 0.35 * 0.97**updates)
     speed, plans = machine.run(LEARNING, 5000)
     assert updates(plans, 4000) >= 5
-    assert not any(plan.forget for _, plan in plans)
+    assert not any(plan.revision == "forget" for _, plan in plans)
     assert speed > 1.2 * machine.run(LEARNING._replace(adapt="off"), 5000)[0]
 
 
@@ -156,9 +155,32 @@ def test_it_all_but_stops_for_a_drafter_that_does_not(harm):
     machine = Machine(lambda _, updates: 0.8 - harm * updates)
     speed, plans = machine.run(LEARNING, 30_000)
     assert 0 < updates(plans) <= 40
-    assert any(plan.forget for _, plan in plans)
+    assert any(plan.revision == "forget" for _, plan in plans)
     assert not plans[-1][1].work.adapted
     assert speed > 0.97 * machine.run(LEARNING._replace(adapt="off"), 30_000)[0]
+
+
+def test_it_neither_compiles_nor_probes_a_draft_that_could_not_pay():
+    machine = Machine(lambda *_: 0.99, per_node=0.1)
+    assert plain_share(machine.run(FROZEN, 300)[1]) == 1
+    assert machine.needs.works == (Work(None),)
+
+
+def test_a_bad_stretch_rolls_back_to_the_last_good_adapter():
+    machine = Machine(lambda _, updates: 0.3 + 0.02 * updates if updates < 24 else 0.2)
+    _, plans = machine.run(LEARNING._replace(spaces_updates=False), 3000)
+    assert {plan.revision for _, plan in plans} == {None, "keep", "roll back"}
+
+
+def test_training_resumes_when_the_workload_changes():
+    """By then, three trials in vain have put the next one far off."""
+
+    def chance(token, updates):
+        return 0.85 if token < 40_000 else 0.8 - 0.22 * 0.9**updates
+
+    _, plans = Machine(chance).run(LEARNING, 48_000)
+    assert updates(plans, 35_000) == updates(plans, 40_000) >= 16
+    assert plans[-1][1].work.adapted
 
 
 def test_the_same_results_give_the_same_plans():

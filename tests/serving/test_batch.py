@@ -1,97 +1,70 @@
-"""The host loop while plans change under it."""
+"""A batch while its plans, its size and its mix of settings change under it."""
 
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
-from tts_jax.serving.worker import Setup
 
 import tts_jax
 from tests.decoding.test_law import FILTERED, PROMPT, law, small
 from tests.support import reference, tiny
+from tests.support.serving import GREEDY, assert_greedy, finish
 from tts_jax.drafters.base import Shape
-from tts_jax.loading import defaults
+from tts_jax.jobs.prompts import Record
 from tts_jax.options import GenerationOptions
-from tts_jax.planning.plan import Menu, Plan, Work
-from tts_jax.serving.answer import Answer
-from tts_jax.serving.batch import Batch
-from tts_jax.serving.programs import Programs
-from tts_jax.serving.request import Request, Terms
-from tts_jax.system.progress import silent
+from tts_jax.planning.plan import Plan, Work
+from tts_jax.planning.planner import Planner
 
-CPU = defaults.DeviceDefaults(prefill_chunk=4, runs_ahead=False)
-PLAIN, WIDE, NARROW = (Plan(Work(shape, 1), 0.5) for shape in (None, Shape(3, 2, 4, 0.1), Shape(1, 1, 1)))
+PLAIN, WIDE, NARROW = (Plan(Work(shape), 0.5) for shape in (None, Shape(3, 2, 4, 0.1), Shape(1, 1, 1)))
 
 
-class Scripted:
-    """A planner that picks each plan from the results so far."""
-
-    adapted = False
-
-    def __init__(self, choose):
-        self.choose, self.counts = choose, []
-
-    def open(self, tokens):
-        return ()
-
-    def plan(self):
-        return self.choose(self.counts)
-
-    def observe(self, plan, outcome):
-        self.counts.append(outcome.counts.sum())
+def script(monkeypatch, choose):
+    """Each plan is picked from the tokens of the rounds so far."""
+    counts = []
+    monkeypatch.setattr(Planner, "plan", lambda *_: choose(counts))
+    monkeypatch.setattr(Planner, "observe", lambda self, plan, outcome: counts.append(outcome.counts.sum()))
+    return counts
 
 
-def decode(setup, choose, seeds, prompt, max_tokens, settings):
-    planner, words = Scripted(choose), tiny.tokenizer().backend_tokenizer
-    terms = [Terms(GenerationOptions(seed=seed), {**defaults.SAMPLING, **settings}, [], {}) for seed in seeds]
-    answers = [
-        Answer(Request(None, 0, each, np.array(prompt, np.int32), max_tokens, 0), words) for each in terms
-    ]
-    with mock.patch("tts_jax.serving.batch.Planner", return_value=planner):
-        batch = Batch(setup, answers[0].request.sampling, len(seeds), 64)
-    batch.start(dict(enumerate(answers)), max_tokens)
-    while batch.answers:
-        batch.step()
-    return np.array([answer.token_ids for answer in answers]), planner.counts
+@pytest.fixture(scope="module")
+def small_pair(tmp_path_factory):
+    return [tiny.save(built, tmp_path_factory.mktemp("small")) for built in (small(), small(noise=0.5))]
 
 
-def set_up(target, drafter, **options):
-    decoder, weights = reference.speculating(target, drafter, **options)
-    return Setup(decoder, Menu(()), weights, Programs(silent), CPU)
+def requests_for(engine, count, **settings):
+    options = GenerationOptions(raw=True, ignore_eos=True, max_tokens=3, seed=0, **settings)
+    (request,) = engine.prepare([Record("\x01")], options)
+    return [request._replace(tokens=np.array(PROMPT, np.int32), sample=n) for n in range(count)]
 
 
-@pytest.mark.parametrize(
-    "rule",
-    ["spectr-gbv", "coupled", "token", "spectr", "balanced"],
-)
+@pytest.mark.parametrize("rule", ["spectr-gbv", "coupled", "token", "spectr", "balanced"])
 @pytest.mark.full
-def test_text_has_the_law_while_the_shape_changes(rule):
-    def choose(counts):
-        return [WIDE, PLAIN, NARROW][(counts[-1] if counts else next(firsts)) % 3]
+def test_text_has_the_distribution_while_the_shape_changes(rule, small_pair, monkeypatch):
+    """Every other row is coupled, and a third kind of row has no filter."""
+    firsts = itertools.count()
+    script(monkeypatch, lambda counts: [WIDE, PLAIN, NARROW][(sum(counts[-1:]) + next(firsts)) % 3])
+    engine = tts_jax.load(small_pair[0], drafter=small_pair[1], verify=rule, adapt="off", batch_size=16)
+    filtered = [x._replace(coupled=bool(x.sample % 2)) for x in requests_for(engine, 9000, **FILTERED)]
+    bare = [x._replace(place=1) for x in requests_for(engine, 3000, temperature=1)]
+    submissions = [engine.scheduler.submit(each) for each in (filtered, bare)]
+    texts, others = (np.array([x.token_ids for x in finish(engine, each)]) for each in submissions)
+    for part in (texts, texts[::2], texts[1::2]):
+        assert reference.fit(part, law(small(), FILTERED)) > 1e-3
+    assert reference.fit(others, law(small(), {"temperature": 1})) > 1e-3
 
-    setup, firsts = set_up(small(), small(noise=0.5), rule=rule), itertools.count()
-    seeds = np.arange(9000).reshape(9, -1).tolist()
-    texts = np.concatenate([decode(setup, choose, each, PROMPT, 3, FILTERED)[0] for each in seeds])
-    assert reference.fit(texts, law(small(), FILTERED)) > 1e-3
 
-
-def test_a_drafter_catches_up_after_plain_rounds():
-    def choose(counts):
-        return PLAIN if len(counts) % 11 < 10 else NARROW
-
-    setup = set_up(tiny.model(), tiny.model())
-    (text,), counts = decode(setup, choose, [0], [1, 2, 3], 37, {"temperature": 0})
-    reference.assert_greedy(tiny.model(), [1, 2, 3], text.tolist())
+def test_a_drafter_catches_up_after_plain_rounds(target, monkeypatch):
+    counts = script(monkeypatch, lambda counts: PLAIN if len(counts) % 11 < 10 else NARROW)
+    engine = tts_jax.load(target, drafter=target, adapt="off")
+    assert_greedy(["abc"], [engine.generate("abc", raw=True, max_tokens=37, **GREEDY)])
     assert counts[:-1] == ([1] * 10 + [2]) * 3
 
 
-def test_auto_trains_a_mismatched_drafter_through_the_whole_engine(target, tmp_path):
-    engine = tts_jax.load(
-        target, drafter=tiny.save(tiny.model(noise=0.5), tmp_path), learning_rate=3e-3, batch_size=1
-    )
-    options = {"temperature": 0.5, "seed": 0, "max_tokens": 220, "ignore_eos": True}
-    stats = [result.stats for result in engine.generate(["a"] * 6, **options)]
-    frozen = [result.stats for result in engine.replace(adapt="off").generate(["a"] * 6, **options)]
-    assert all(each.updates > 0 for each in stats)
-    assert sum(each.rounds for each in frozen[2:]) > 1.1 * sum(each.rounds for each in stats[2:])
+def test_a_drafter_catches_up_on_a_prefix_that_it_never_read(target, monkeypatch):
+    engine, prompt = tts_jax.load(target, drafter=target, adapt="off"), "".join(map(str, range(90)))
+    script(monkeypatch, lambda _: PLAIN)
+    monkeypatch.setattr(Planner, "would_draft", lambda *_: False)
+    engine.generate(prompt, raw=True, max_tokens=2, **GREEDY)
+    script(monkeypatch, lambda _: NARROW)
+    stats = engine.generate(prompt[:150] + "xy", raw=True, max_tokens=30, **GREEDY).stats
+    assert (stats.cached_tokens, stats.rounds) == (149, 15)
