@@ -35,7 +35,7 @@ class Machine:
     def run(self, menu, tokens, delay=0, seed=0, answer=500):
         """Returns tokens per second, and each plan with the tokens before it. Each answer has an opening."""
         planner, rng, unread = Planner(lambda size: menu), np.random.default_rng(seed), collections.deque()
-        done, seconds, updates, good, plans, opening = 0, 0, 0, None, [], 0
+        done, seconds, updates, plans, opening, good, audited = 0, 0, 0, [], 0, None, None
         while done < tokens:
             if done >= opening:
                 opening = min(done + answer, tokens)
@@ -44,10 +44,11 @@ class Machine:
             plans.append((done, plan := planner.plan(1, self)))
             assert plan.work in self.needs.works
             assert self.needs.trains or not plan.update
-            good = {"keep": updates, "forget": None}.get(plan.revision, good)
+            good = {"keep": audited, "forget": None}.get(plan.revision, good)
             updates = {"roll back": good, "forget": 0}.get(plan.revision, updates)
             chance, length = self.chance(done, updates), plan.work.shape.length if plan.work.shape else 0
             counts = np.minimum(rng.geometric(1 - chance, 1), length + 1)
+            audited = updates if plan.audit else audited
             audit = Audit(chance, self.chance(done, 0), good and self.chance(done, good))
             unread.append((plan, Outcome(counts, 0, audit if plan.audit else None)))
             if len(unread) > delay:
@@ -102,7 +103,7 @@ def test_a_deferred_trial_waits_for_an_opening():
 def test_with_nothing_to_choose_it_needs_one_program():
     machine = Machine(lambda *_: 0.0)
     _, plans = machine.run(Menu(SHAPES[:1], adapt="on", stride=3), 30)
-    assert machine.needs == Needs((Work(SHAPES[0], 1, adapted=True),), (True,), trains=True)
+    assert machine.needs == Needs((Work(SHAPES[0], adapted=True),), (True,), trains=True)
     assert [plan.update for _, plan in plans] == [False, False, True] * 10
 
 
@@ -166,8 +167,9 @@ def test_it_neither_compiles_nor_probes_a_draft_that_could_not_pay():
     assert machine.needs.works == (Work(None),)
 
 
-def test_a_bad_stretch_rolls_back_to_the_last_good_adapter():
-    machine = Machine(lambda _, updates: 0.3 + 0.02 * updates if updates < 24 else 0.2)
+@pytest.mark.parametrize("spoiled", [0.5, 0.0])
+def test_a_bad_stretch_rolls_back_to_the_last_good_adapter(spoiled):
+    machine = Machine(lambda _, updates: 0.3 + 0.02 * updates if updates < 24 else spoiled)
     _, plans = machine.run(LEARNING._replace(spaces_updates=False), 3000)
     assert {plan.revision for _, plan in plans} == {None, "keep", "roll back"}
 

@@ -1,6 +1,5 @@
 """The cache's memory follows the tokens that are held."""
 
-
 import pytest
 
 import tts_jax

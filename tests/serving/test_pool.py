@@ -61,7 +61,7 @@ def test_the_oldest_prefix_gives_up_its_end_first():
     for text in (old, new):
         remembering(pool, text)
     pool.take(1)
-    assert [pool.match("", np.append(text, 0)).length for text in (old, new)] == [96, 127]
+    assert [pool.match("", np.pad(text, (0, 1))).length for text in (old, new)] == [96, 127]
 
 
 def test_idle_pages_are_bounded_but_the_latest_text_stays():

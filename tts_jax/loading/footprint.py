@@ -21,8 +21,8 @@ from tts_jax.system import hosts
 
 # Masters, served weights, two moments and a gradient.
 _ADAPTER_COPIES = 5
-# The last good adapter, and the one that an audit scores.
-_AUDITED_COPIES = 8
+# The last good adapter, the one that may become it, and the one that an audit scores.
+_AUDITED_COPIES = 12
 # Logits, probabilities and their like, for the target and the drafter.
 _LOGIT_COPIES = 6
 _ATTENTION_TILE = 1024

@@ -61,7 +61,7 @@ class Needs(NamedTuple):
 
 
 Revision = Literal["keep", "roll back", "forget"]
-"""The adapter is kept as the last good one, is replaced by that, or is dropped with it."""
+"""The adapter that was audited becomes the last good one; that one comes back; or both are dropped."""
 
 
 class Plan(NamedTuple):

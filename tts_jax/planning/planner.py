@@ -59,7 +59,7 @@ class Planner:
         revision = None
         # The examples of one update must have one shape, so a period keeps the shape that it began with.
         if self._until_update == 0:
-            revision = training.reconsider(shapes, self._settled)
+            revision = training.reconsider(shapes, self._settled, self._recent)
             shapes.reconsider(self._settled, self.adapted, self._since_choice)
             self._since_choice = 0
             if not (training.insists or shapes.drafts_next(self._recent, self.adapted)):

@@ -41,6 +41,7 @@ class Training:
         self._updates = self._trial_ends = 0
         self._agreement = np.zeros(2)
         self._revision: Revision | None = None
+        self._has_kept = self._has_moved = False
         self._odds_when_given_up = 0.0
 
     @property
@@ -63,12 +64,12 @@ class Training:
             return
         current, starting, last_good = (np.nan_to_num(each or 0) for each in audit)
         if current < _SETBACK * last_good:
-            self._revision, current = "roll back", last_good
+            self._revision, self._has_moved, current = "roll back", False, last_good
         elif current > max(starting, last_good):
-            self._revision = "keep"
+            self._revision, self._has_kept = "keep", True
         self._agreement = _AUDIT_MEMORY * self._agreement + (current, starting)
 
-    def reconsider(self, shapes: Shapes, forecast: Forecast) -> Revision | None:
+    def reconsider(self, shapes: Shapes, forecast: Forecast, recent: Forecast) -> Revision | None:
         """Starts or ends training."""
         revision, self._revision = self._revision, None
         if self._menu.adapt != "auto" or self.insists:
@@ -76,7 +77,11 @@ class Training:
         if self.active and self._gain(shapes, forecast) <= 0:
             self.active, self._updates, self._trial_ends = False, 0, 0
             self._agreement, self._waited, self._odds_when_given_up = np.zeros(2), 0, forecast.odds
+            self._has_kept = False
             return "forget"
+        if self._has_kept and self._has_moved and not shapes.beats_plain(recent, adapted=True):
+            # The drafter is about to rest, so no audit would find out whether the adapter is to blame.
+            revision, self._has_moved = "roll back", False
         if _NEW_WORKLOAD * forecast.at_best().odds < self._odds_when_given_up:
             self._wait, self._odds_when_given_up = self._menu.patience, 0
         if self.active and shapes.beats_plain(forecast, adapted=True):
@@ -99,7 +104,7 @@ class Training:
 
     def count_update(self) -> bool:
         """Returns whether this update is audited."""
-        self._updates += 1
+        self._updates, self._has_moved = self._updates + 1, True
         return self._menu.adapt == "auto" and self._updates % _UPDATES_PER_AUDIT == 0
 
     def _trial_is_due(self, shapes: Shapes, forecast: Forecast) -> bool:

@@ -79,6 +79,7 @@ class Batch:
         self._planner = Planner(self._menu_for)
         self.adapter: Adapter | None = None
         self._last_good: Adapter | None = None
+        self._audited: Adapter | None = None
         self.forms = {}
 
     def form_for(self, jobs: Sequence[Job]) -> Form | None:
@@ -119,7 +120,7 @@ class Batch:
         for _, current in self._lessons:
             current[:] = False
         if any(each.is_deleted() for each in jax.tree.leaves(self.adapter)):
-            self.adapter, self._last_good = self._last_good, None
+            self.adapter, self._last_good, self._audited = self._last_good, None, None
 
     def launch(self) -> None:
         """Starts a round. Each row must have the pages for the longest that the menu has."""
@@ -206,16 +207,17 @@ class Batch:
             self._state = state._replace(adapter=own)
         else:
             assert self.adapter is not None
+            self._audited = device.copy(self.adapter) if audits else self._audited
             self.adapter, info = device.update(state, seats, self.adapter, self._lessons)
         return [info, *scores]
 
     def _revise(self, revision: Revision | None) -> None:
         device = self._device
-        if revision == "keep" and self.adapter:
-            self._last_good = device.copy(self.adapter)
+        if revision == "keep":
+            self._last_good = self._audited
         elif revision == "roll back" and self._last_good:
             self.adapter = device.copy(self._last_good)
         elif revision == "forget":
-            self.adapter = self._last_good = None
+            self.adapter = self._last_good = self._audited = None
             if self._state and self._state.adapter:
                 self._state = self._state._replace(adapter=device.fresh_adapter(len(self._seated)))
