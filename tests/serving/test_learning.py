@@ -91,7 +91,7 @@ def test_a_bad_stretch_is_rolled_back(target, poor):
 def test_under_scope_request_each_starts_afresh_and_a_chat_keeps_its_own(target, poor):
     options = TRAINED | {"batch_size": 2, "stride": 1}
     engine = tts_jax.load(target, drafter=poor, adapt="on", adapt_scope="request", **options)
-    results = run(engine, [Record("a")] * 5, **ASKED)[1]
+    results = run(engine, [Record("a")] * 6, **ASKED)[1]
     assert len({result.stats.rounds for result in results}) == 1
     assert results[0].stats.rounds != rounds(engine.replace(adapt="off"))[0]
 

@@ -96,7 +96,9 @@ def test_a_drafter_is_as_good_after_a_reused_prefix(target):
         ["abcdef", "abcxyz", "abc", "a" * 65, "a" * 129], raw=True, max_tokens=12, **GREEDY
     )
     assert [result.stats.rounds for result in results] == [3] * 5
-    assert [result.stats.cached_tokens for result in results] == [0, 2, 1, 0, 64]
+    assert [result.stats.cached_tokens for result in results] == [0, 2, 1, 0, 76], (
+        "the fourth answer is all a"
+    )
 
 
 def test_a_prefix_of_any_recent_request_is_not_read_again_unless_its_salt_differs(engine):
