@@ -16,13 +16,12 @@ from tts_jax.distill import students, texts, workspace
 from tts_jax.distill.texts import Text
 from tts_jax.distill.training import Lesson, Trainer
 from tts_jax.drafters.base import Weights
-from tts_jax.drafters.pairing import drafter_for
+from tts_jax.drafters.kinds import drafter_for, recognise
 from tts_jax.errors import InputError, NumericalError
 from tts_jax.jobs import version1
 from tts_jax.loading import hardware
 from tts_jax.loading.checkpoint import Checkpoint
-from tts_jax.loading.export import write_checkpoint
-from tts_jax.models.recognition import recognise
+from tts_jax.loading.export import as_published, write_checkpoint
 from tts_jax.options import DistillOptions, EngineOptions
 from tts_jax.system.progress import Progress
 
@@ -119,9 +118,7 @@ class Distillation:
         weights = Weights(self._engine.weights.target, start)
 
         adapter = self._train(trainer, weights, corpus)
-        trained = students.as_published(
-            student, trainer.learner.attach(weights, adapter.served).drafter_tensors
-        )
+        trained = as_published(student, trainer.learner.attach(weights, adapter.served).drafter_tensors)
         words = [] if trainer.drafter.taps else self._base.source.text_files()
         if options.kind in _WINDOWED and not options.base:
             config["drafter_window"] = window = 3 * options.length // 4
