@@ -123,6 +123,15 @@ class GenerationOptions(SamplingOptions, frozen=True):
         return self.model_copy(update={"seed": secrets.randbits(32)}) if self.seed is None else self
 
 
+class ServerOptions(Options, frozen=True):
+    """Where `serve` listens, and whom it lets in. Port 0 is any free one."""
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8000, ge=0, lt=2**16)
+    api_key: pydantic.SecretStr | None = Field(default=None, min_length=1)
+    max_queue: int = Field(default=1024, ge=1)
+
+
 class PlanOptions(Options, frozen=True):
     """The devices and the length that `plan` assumes. `bandwidth` is in bytes a second."""
 

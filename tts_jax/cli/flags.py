@@ -13,14 +13,17 @@ def given(context: typer.Context) -> dict[str, Any]:
 
 
 def _in_panel(panel: str) -> Any:
-    def flag(description: str, *names: str, default: str | bool = False) -> Any:
-        return typer.Option(*names, help=description, show_default=default, rich_help_panel=panel)
+    def flag(description: str, *names: str, default: str | bool = False, envvar: str | None = None) -> Any:
+        return typer.Option(
+            *names, help=description, show_default=default, envvar=envvar, rich_help_panel=panel
+        )
 
     return flag
 
 
-io, models, sampling, speculation, training, hosts = map(
-    _in_panel, ("Input and output", "Models", "Sampling", "Speculation", "Training", "Several hosts")
+io, models, sampling, speculation, training, hosts, server = map(
+    _in_panel,
+    ("Input and output", "Models", "Sampling", "Speculation", "Training", "Several hosts", "Server"),
 )
 MODELS_OWN, _DEVICE, _PLANNED = "the model's", "by device", "the planner's"
 

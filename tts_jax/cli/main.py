@@ -139,6 +139,55 @@ def chat(
 
 
 @app.command()
+def serve(
+    context: typer.Context,
+    host: Annotated[str | None, flags.server("Any but loopback needs a key.", default="127.0.0.1")] = None,
+    port: Annotated[int | None, flags.server("0 is any free one.", default="8000")] = None,
+    api_key: Annotated[
+        str | None, flags.server("What clients must send as a bearer token.", envvar="TTS_JAX_API_KEY")
+    ] = None,
+    max_queue: Annotated[
+        int | None, flags.server("The most answers running or waiting.", default="1024")
+    ] = None,
+    config: flags.Config = None,
+    thinking: flags.Thinking = None,
+    model: flags.Model = None,
+    drafter: flags.Drafter = None,
+    generation_config: flags.GenerationConfig = None,
+    dtype: flags.Dtype = None,
+    quantize: flags.Quantize = None,
+    int8_drafter: flags.Int8Drafter = None,
+    mesh: flags.Mesh = None,
+    batch_size: flags.BatchSize = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    max_tokens: flags.MaxTokens = None,
+    verify: flags.Verify = None,
+    drafts: flags.Drafts = None,
+    draft_length: flags.DraftLength = None,
+    stride: flags.Stride = None,
+    adapt: flags.Adapt = None,
+    adapt_scope: flags.AdaptScope = None,
+    learning_rate: flags.LearningRate = None,
+    adapter: flags.Adapter = None,
+    save_adapter: flags.SaveAdapter = None,
+    distributed: flags.Distributed = None,
+    coordinator: flags.Coordinator = None,
+    processes: flags.Processes = None,
+    process_id: flags.ProcessId = None,
+) -> None:
+    """Serve OpenAI's API over HTTP. The sampling options are defaults, which a request may override."""
+    from tts_jax.cli import serve as command
+
+    with reporting_errors():
+        command.run(flags.given(context))
+
+
+@app.command()
 def plan(
     ctx: typer.Context,
     model: flags.Model = None,
