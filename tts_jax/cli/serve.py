@@ -1,6 +1,7 @@
 """`tts-jax serve`."""
 
 import contextlib
+import gc
 import signal
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from tts_jax.server.listener import Listener
 
 # The other generation options, which a run file may have, are for each request to give.
 _DEFAULTS = {*SamplingOptions.model_fields, "max_tokens", "thinking"}
+_OBJECTS_BETWEEN_COLLECTIONS = 2000  # Python's default, which the commands raise for a quick start.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -44,6 +46,7 @@ def run(flags: Mapping[str, Any]) -> None:
         # Defaults that no request could be answered with are refused now.
         engine.requests.make(Record("Hello"), 0, defaults.seeded())
         engine.warm_up()
+        _settle_garbage_collection()
         service = Service(engine.scheduler)
         _on_first_signal(service.stop)
         gate.app = routes.application(Backend(engine, service, defaults, server.max_queue))
@@ -52,6 +55,13 @@ def run(flags: Mapping[str, Any]) -> None:
         if saved:
             engine.save_adapter(saved)
             terminal.note(f"Saved the adapter to {saved}")
+
+
+def _settle_garbage_collection() -> None:
+    """Has finished requests collected soon, with no pause to search all that loading made."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _on_first_signal(stop: Callable[[], None]) -> None:
