@@ -21,7 +21,7 @@ from tts_jax.server import limits
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-SHAPE = ["--drafts", 1, "--draft-length", 3, "--stride", 4, "--batch-size", 2]
+SHAPE = ["--dtype", "float32", "--drafts", 1, "--draft-length", 3, "--batch-size", 2]
 CONTEXT, QUEUE = 8192, 24
 SECRET = "a prompt that no log may hold"
 ENDLESS = {"prompt": SECRET, "max_tokens": 8000, "ignore_eos": True}
@@ -29,21 +29,25 @@ ENDLESS = {"prompt": SECRET, "max_tokens": 8000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("served")
+    words = tiny.tokenizer()
+    words.chat_template += "{% if enable_thinking %}<think>{% endif %}"
+    return tiny.save(tiny.model(max_position_embeddings=CONTEXT), tmp_path_factory.mktemp("served"), words)
 
 
 @pytest.fixture(scope="module")
 def command(folder, drafter):
-    words = tiny.tokenizer()
-    words.chat_template += "{% if enable_thinking %}<think>{% endif %}"
-    model = tiny.save(tiny.model(max_position_embeddings=CONTEXT), folder / "model", words)
-    return servers.ours("--model", model, "--drafter", drafter, "--dtype", "float32", *SHAPE)
+    return servers.ours("--model", folder, "--drafter", drafter, "--stride", 4, *SHAPE)
 
 
-@pytest.fixture(scope="module")
-def server(command, folder):
-    options = ["--max-queue", str(QUEUE), "--temperature", "0", "--save-adapter", str(folder / "learned")]
-    with servers.started([*command, *options], QUICK, status=503) as started:
+@pytest.fixture(scope="module", params=["ngram", pytest.param("learning", marks=pytest.mark.full)])
+def server(request, command, folder):
+    """A drafter that learns takes a minute to compile."""
+    drafters = {
+        "ngram": servers.ours("--model", folder, "--drafter", "ngram", *SHAPE),
+        "learning": [*command, "--adapt", "on"],
+    }
+    options = ["--max-queue", str(QUEUE), "--temperature", "0"]
+    with servers.started([*drafters[request.param], *options], QUICK, status=503) as started:
         assert started.fetch(COMPLETIONS, {"prompt": "early"})[0] == 503
         started.wait_for_health()
         yield started
@@ -183,17 +187,9 @@ def test_a_prefix_is_reused_only_under_the_same_salt(client):
     assert [cached(salt) > 0 for salt in (None, None, "a", "a", "b")] == [False, True, False, True, False]
 
 
-def test_a_salted_request_teaches_nothing(server, client):
-    def updates_after(salt):
-        complete(client, "Learn", max_tokens=100, extra_body={"cache_salt": salt, "ignore_eos": True})
-        return wait_for(server, running=0)["tts_jax:updates_total"]
-
-    assert updates_after(None) == updates_after("private") < updates_after(None)
-
-
 def test_models_and_the_tokenizer(server, client, folder):
     (model,) = client.models.list()
-    assert model.id == model.root == complete(client, "a").model == str(folder / "model")
+    assert model.id == model.root == complete(client, "a").model == str(folder)
     tokens = json.loads(server.fetch("/tokenize", {"prompt": "é<eot>", "add_special_tokens": False})[1])
     assert tokens == {"tokens": [0xC3, 0xA9, tiny.END_OF_TURN], "count": 3, "max_model_len": CONTEXT}
     assert json.loads(server.fetch("/detokenize", tokens)[1]) == {"prompt": "é<eot>"}
@@ -279,7 +275,7 @@ def test_a_disconnect_ends_its_answer(server, stream):
 
 def test_metrics_count_what_was_answered_and_nothing_has_compiled(server, client):
     before = wait_for(server, running=0)
-    usage = complete(client, "Count", max_tokens=50, temperature=1, extra_body={"ignore_eos": True}).usage
+    usage = complete(client, "Count", max_tokens=300, extra_body={"ignore_eos": True}).usage
     after = wait_for(server, running=0)
 
     def added(name):
@@ -287,12 +283,13 @@ def test_metrics_count_what_was_answered_and_nothing_has_compiled(server, client
 
     assert (added("vllm:prompt_tokens_total"), added("vllm:generation_tokens_total")) == (
         usage.prompt_tokens,
-        50,
+        300,
     )
     accepted = added("vllm:spec_decode_num_accepted_tokens_total")
-    assert 0 < accepted == 50 - added("tts_jax:rounds_total")
+    assert 0 < accepted == 300 - added("tts_jax:rounds_total")
     assert accepted == added("vllm:spec_decode_num_accepted_tokens_per_pos_total")
-    assert added("vllm:spec_decode_num_draft_tokens_total") == 3 * added("vllm:spec_decode_num_drafts_total")
+    drafted, drafts = (added(f"vllm:spec_decode_num_{name}_total") for name in ("draft_tokens", "drafts"))
+    assert max(accepted, drafts) < drafted <= 3 * drafts
     assert added("vllm:request_success_total") == added("vllm:time_to_first_token_seconds_count") == 1
     assert after["tts_jax:compilations_total"] == 0
 
@@ -308,14 +305,18 @@ def stop_in_mid_answer(server):
 
 
 @pytest.mark.full
-def test_a_server_starts_from_what_another_learned(command, tmp_path):
+def test_a_server_learns_from_unsalted_requests_and_another_starts_from_that(command, tmp_path):
+    def updates_after(**fields):
+        assert server.fetch(COMPLETIONS, ENDLESS | {"max_tokens": 300, "temperature": 1, **fields})[0] == 200
+        return wait_for(server, running=0)["tts_jax:updates_total"]
+
     def acceptance(server):
         assert server.fetch(COMPLETIONS, ENDLESS | {"max_tokens": 200, "temperature": 1, "seed": 0})[0] == 200
         return server.metrics()["vllm:spec_decode_num_accepted_tokens_total"]
 
     learned = str(tmp_path / "learned")
     with servers.started([*command, "--save-adapter", learned, "--learning-rate", "3e-3"], QUICK) as server:
-        server.fetch(COMPLETIONS, ENDLESS | {"max_tokens": 300, "temperature": 1, "n": 20})
+        assert updates_after(cache_salt="private") == 0 < updates_after(n=20)
         stop_in_mid_answer(server)
     with servers.started([*command, "--adapt", "off"], QUICK) as server:
         untrained = acceptance(server)
@@ -355,9 +356,8 @@ def test_two_hosts_serve_cancel_and_stop_together(command, tmp_path):
     assert (tmp_path / "learned").is_dir()
 
 
-def test_sigterm_finishes_what_is_running_and_saves_and_no_prompt_was_logged(server, folder):
+def test_sigterm_finishes_what_is_running_and_no_prompt_was_logged(server):
     stop_in_mid_answer(server)
-    assert (folder / "learned" / "_CHECKPOINT_METADATA").is_file()
     log = server.log.read_text()
-    assert "Saved the adapter" in log
+    assert f"at {server.url}/v1" in log
     assert [word for word in (SECRET, "Traceback", "failed") if word in log] == []

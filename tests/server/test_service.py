@@ -160,3 +160,31 @@ def test_logits_that_are_not_finite_fail_their_request_alone(run):
     first, failed, last = run(test)
     assert (failed["error"]["code"], "not finite" in failed["error"]["message"]) == (500, True)
     assert first["choices"] == last["choices"]
+
+
+def test_a_cap_that_the_memory_cannot_hold_is_refused_and_the_default_gives_way(run, engine, monkeypatch):
+    monkeypatch.setattr(type(engine.budget), "longest_row", 100)
+
+    async def test(app):
+        uncapped = {"messages": [{"role": "user", "content": "0"}]}
+        return await Client(app, LOOP).whole(), await Client(app, uncapped, "/v1/chat/completions").whole()
+
+    refused, shortened = run(test)
+    assert (refused["error"]["code"], "more than the 100" in refused["error"]["message"]) == (400, True)
+    assert shortened["usage"]["total_tokens"] == 100
+
+
+def test_only_a_request_with_a_seed_is_coupled(run, engine, monkeypatch):
+    submit, coupled = engine.scheduler.submit, []
+
+    def watched(requests, salt):
+        coupled.extend(request.coupled for request in requests)
+        return submit(requests, salt=salt)
+
+    async def test(app):
+        for seed in (0, None):
+            await Client(app, {"prompt": "0", "n": 2, "seed": seed}).whole()
+
+    monkeypatch.setattr(engine.scheduler, "submit", watched)
+    run(test)
+    assert coupled == [True, True, False, False]
