@@ -12,7 +12,7 @@ from tts_jax.options import GenerationOptions
 
 
 def seconds_each(engine: Engine, lengths: Sequence[int], **options: Any) -> float:
-    """With prompts of these lengths. One goes through `generate`, and its second run is the one that counts."""
+    """With prompts of these lengths. One goes through `generate`, whose second run is timed."""
     if len(lengths) > 1:
         return in_full_batch(engine, lengths, **options)
     (record,) = stand_ins.prompts(lengths)

@@ -27,7 +27,7 @@ _AUDITED_COPIES = 12
 _LOGIT_COPIES = 6
 _ATTENTION_TILE = 1024
 _MOST_DEVICES = 1024
-_SHARE_OF_CACHE = 0.75
+_SHARE_OF_CACHE, _MARGIN = 0.75, 0.08
 
 
 class Footprint(NamedTuple):
@@ -104,7 +104,10 @@ class Budget:
     def pool_tokens(self) -> int:
         """The most that one pool could use and has room for."""
         useful = self.batch_size // self.shards * PAGE_SIZE * pages_for(self._context)
-        return min(useful, self._room(self.batch_size))
+        room = self._room(self.batch_size)
+        # The working memory is only an estimate, so pages that no single row needs leave it a margin.
+        spare = min(int(_MARGIN * room), max(room - self._context, 0))
+        return min(useful, (room - spare) // PAGE_SIZE * PAGE_SIZE)
 
     @property
     def longest_row(self) -> int:

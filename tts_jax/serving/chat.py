@@ -7,7 +7,7 @@ from tts_jax.options import GenerationOptions
 from tts_jax.serving.answer import Result
 from tts_jax.serving.request import Request, Requests
 from tts_jax.serving.scheduler import Scheduler
-from tts_jax.serving.submission import Job, in_order
+from tts_jax.serving.submission import Job, Submission, in_order
 from tts_jax.system import hosts
 
 
@@ -24,6 +24,7 @@ class Chat:
         self._requests, self._scheduler, self._options = requests, scheduler, options.seeded()
         self._batch = None if options.seed is None else scheduler.private_batch()
         self._last_turn: Job | None = None
+        self._latest: Submission | None = None
         self._asked: list[str] = []
         self.results: list[Result] = []
 
@@ -50,7 +51,11 @@ class Chat:
         return self._requests.make(record, 0, self._options, tuple(each.answer for each in self.results))
 
     def _answer(self, text: str, request: Request) -> Iterator[str]:
-        submission = self._scheduler.submit([request], batch=self._batch, heir_of=self._last_turn)
+        if self._latest:
+            self._scheduler.cancel(self._latest)
+        self._latest = submission = self._scheduler.submit(
+            [request], batch=self._batch, heir_of=self._last_turn
+        )
         for event in in_order(self._scheduler.follow(submission), Result.or_raise):
             if isinstance(event, str):
                 yield event
