@@ -199,7 +199,7 @@ def test_a_second_process_reuses_compiled_programs_and_needs_no_pytorch(target, 
     first, second = (
         subprocess.run(command, env=environment, capture_output=True, check=True) for _ in range(2)
     )
-    assert b"Compiling jit(rounds)" in first.stderr
+    assert b"Compiling jit(decode)" in first.stderr
     assert b"Compiling jit(" not in second.stderr
     assert first.stdout == second.stdout
 
