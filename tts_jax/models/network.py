@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, cast
 
 import jax
@@ -20,12 +20,14 @@ from tts_jax.errors import CheckpointError
 from tts_jax.models import layout, sharding
 from tts_jax.models.cache import PAGE_SIZE, Cache, Recurrence, fixed_table, pages_for
 from tts_jax.models.config import ModelConfig
-from tts_jax.models.packing import Packing, is_stacked
+from tts_jax.models.packing import Packing, fuse, is_stacked
 from tts_jax.models.spec import LayerSpec, slots
 from tts_jax.ops import BlockScaled, Quantised
 
 Tensors = Mapping[str, Any]
 """Arrays by name. "model.layers.0.mlp.down_proj.weight" holds that matrix for every layer of slot 0."""
+
+_Later = Callable[[], jax.Array]
 
 INTEGER_TENSORS = frozenset({"d2t"})
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
@@ -188,14 +190,14 @@ class Network[Module: nnx.Module](abc.ABC):
         """Weights that keep activations near unit size. A resumed distillation needs the same ones again."""
         numbers = {name: number for number, name in enumerate(self.unpacked_shapes)}
 
+        def part(name: str, shape: tuple[int, ...]) -> _Later:
+            return lambda: _random_tensor(jax.random.fold_in(key, numbers[name]), shape, dtype)
+
         def packed(name: str, shape: tuple[int, ...]) -> Any:
             if name in INTEGER_TENSORS:
                 return jnp.zeros(shape, jnp.int32)
-            parts = self.packing.unpack_shapes({name: shape}).items()
-            random = {
-                part: _random_tensor(jax.random.fold_in(key, numbers[part]), x, dtype) for part, x in parts
-            }
-            return self.packing.pack(random)[name]
+            parts = {each: part(each, x) for each, x in self.packing.unpack_shapes({name: shape}).items()}
+            return self.packing.pack(parts, _fuse_later, _stack_later)[name]()
 
         return {name: packed(name, x) for name, x in self.shapes.items() if name not in self.borrowable}
 
@@ -224,3 +226,24 @@ def _in_order(name: str) -> list[str]:
 def _random_tensor(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     noise = jax.random.uniform(key, shape, minval=-1)
     return (noise * (3 / shape[-1]) ** 0.5 if len(shape) > 1 else 1 + noise / 2).astype(dtype)
+
+
+def _fuse_later(parts: Sequence[_Later], **layout: Any) -> _Later:
+    return lambda: fuse([part() for part in parts], **layout)
+
+
+def _stack_later(layers: Sequence[_Later]) -> _Later:
+    """Makes one layer at a time, since a device may have no room for a stack of experts twice."""
+
+    def fill() -> jax.Array:
+        stack = jnp.broadcast_to(first := layers[0](), (len(layers), *first.shape))
+        for index, layer in enumerate(layers[1:], 1):
+            stack = jax.block_until_ready(_with_layer(stack, layer(), index))
+        return stack
+
+    return fill
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_layer(stack: jax.Array, layer: jax.Array, index: int) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, layer, index, 0)
