@@ -115,7 +115,7 @@ def test_gradients_vmap_meshes_and_export_use_the_reference():
     rng = np.random.default_rng(0)
     weight, rows = matrices(rng, (16, 64), "float32"), rng.normal(size=(8, 64)).astype(np.float32)
     product, expected = jax.jit(ops.linear), rows @ weight.T
-    mesh = jax.make_mesh((8,), ("tensor",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((8,), ("tensor",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     split = jax.device_put(weight, jax.NamedSharding(mesh, jax.P("tensor")))
     exported = jax.export.export(product)(rows, weight)
     for actual in (
