@@ -50,7 +50,7 @@ def test_text_has_the_distribution_while_the_shape_changes(rule, small_pair, mon
     texts, others = (np.array([x.token_ids for x in finish(engine, each)]) for each in submissions)
     for part in (texts, texts[::2], texts[1::2]):
         assert reference.fit(part, law(small(), FILTERED)) > 1e-3
-    assert reference.fit(others, law(small(), {"temperature": 1})) > 1e-3
+    assert reference.fit(others, law(small(), {"temperature": 1.0})) > 1e-3
 
 
 def test_a_drafter_catches_up_after_plain_rounds(target, monkeypatch):
