@@ -22,14 +22,22 @@ def seconds_each(engine: Engine, lengths: Sequence[int], **options: Any) -> floa
 
 def in_full_batch(engine: Engine, lengths: Sequence[int], periods: int = 3, **options: Any) -> float:
     """Rows join one after another, so the clock starts when all are decoding. None of them ends."""
-    endless = GenerationOptions(**options | {"max_tokens": None, "ignore_eos": True})
+    endless = GenerationOptions.model_validate(options | {"max_tokens": None, "ignore_eos": True})
     scheduler, stride = engine.scheduler, engine.decoder.stride
     submission = engine.submit(engine.prepare(stand_ins.prompts(lengths), endless))
-    while submission.waiting or not (submission.latest and submission.latest.answer.token_ids):
-        scheduler.step()
+
+    def period() -> int:
+        """Returns its rounds, which count once for each row."""
+        before = scheduler.totals.rounds
+        for _ in range(stride):
+            scheduler.step()
         if submission.failure:
             raise submission.failure
-    seconds = [timed(lambda: [scheduler.step() for _ in range(stride)])[1] for _ in range(periods)]
+        return scheduler.totals.rounds - before
+
+    while period() < stride * min(len(lengths), engine.batch_size) and submission.unfinished == len(lengths):
+        pass
+    seconds = [timed(period)[1] for _ in range(periods)]
     running = scheduler.occupancy.running
     scheduler.cancel(submission)
     scheduler.step()

@@ -7,6 +7,7 @@ import jax
 import pytest
 import torch
 
+import tts_jax.loading.hub  # noqa: F401 (It mends a setting that transformers downloads with too.)
 from tests.support import qwen, tiny
 from tts_jax.loading import defaults, hardware
 from tts_jax.planning.costs import Estimates

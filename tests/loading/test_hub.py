@@ -120,6 +120,10 @@ for name in {[*causes]}:
     assert "No files matched" not in log
 
 
+def test_a_timeout_that_means_no_limit_still_downloads(hub):
+    assert hub.run("show(fetch, 'org/model')", HF_HUB_ETAG_TIMEOUT="1500000000")[0] == ["True"]
+
+
 def test_a_hub_that_is_silent_busy_or_gone_leaves_the_cache_in_use(hub):
     hub.run("fetch('org/model'); Source.find('org/configs')")
     # Other tools fill the cache without its list of files.

@@ -98,7 +98,7 @@ def test_under_scope_request_each_starts_afresh_and_a_chat_keeps_its_own(target,
     chat, steps = engine.chat(max_tokens=20, **GREEDY), []
     for text in ("a", "b"):
         updates = chat.send(text).stats.updates
-        (count,) = (x for x in jax.tree.leaves(chat._last_turn.adapter.optimizer) if x.dtype == np.int32)
+        (count,) = (x for x in jax.tree.leaves(chat._legacy.adapter.optimizer) if x.dtype == np.int32)
         steps.append((updates, count.item()))
     assert [count for _, count in steps] == [*itertools.accumulate(updates for updates, _ in steps)]
 

@@ -124,7 +124,7 @@ def test_a_long_prefill_is_interleaved_with_the_rounds_of_others(engine):
     short, long = submit(engine, "a", max_tokens=200), submit(engine, "b" * 1000, max_tokens=3)
     for _ in range(12):
         engine.scheduler.step()
-    assert (short.latest.answer.stats.rounds, long.latest.answer.stats.rounds) == (12, 0)
+    assert (short.events[-1].answer.stats.rounds, len(long.events), long.is_under_way) == (12, 0, True)
     assert_greedy(["a", "b" * 1000], finish(engine, short) + finish(engine, long))
 
 

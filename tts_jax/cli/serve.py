@@ -58,7 +58,7 @@ def run(flags: Mapping[str, Any]) -> None:
 
 
 def _settle_garbage_collection() -> None:
-    """Has finished requests collected soon, with no pause to search all that loading made."""
+    """Has garbage collected soon, with no pause to search all that loading made."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

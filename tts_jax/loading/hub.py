@@ -20,6 +20,9 @@ from tts_jax.errors import CheckpointError, gibibytes
 # How long to wait for the Hub when there is a cached copy to use, and for a model that is not needed.
 _SECONDS_WITH_A_COPY, _SECONDS_IF_OPTIONAL = 3, 10
 
+# The client's sockets overflow on a wait of over 24 days, which is how some users say "no limit".
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
+
 _log = logging.getLogger(__name__)
 
 

@@ -7,7 +7,7 @@ from tts_jax.options import GenerationOptions
 from tts_jax.serving.answer import Result
 from tts_jax.serving.request import Request, Requests
 from tts_jax.serving.scheduler import Scheduler
-from tts_jax.serving.submission import Job, Submission, in_order
+from tts_jax.serving.submission import Legacy, Submission, in_order
 from tts_jax.system import hosts
 
 
@@ -23,7 +23,7 @@ class Chat:
     def __init__(self, requests: Requests, scheduler: Scheduler, options: GenerationOptions) -> None:
         self._requests, self._scheduler, self._options = requests, scheduler, options.seeded()
         self._batch = None if options.seed is None else scheduler.private_batch()
-        self._last_turn: Job | None = None
+        self._legacy: Legacy | None = None
         self._latest: Submission | None = None
         self._asked: list[str] = []
         self.results: list[Result] = []
@@ -53,13 +53,11 @@ class Chat:
     def _answer(self, text: str, request: Request) -> Iterator[str]:
         if self._latest:
             self._scheduler.cancel(self._latest)
-        self._latest = submission = self._scheduler.submit(
-            [request], batch=self._batch, heir_of=self._last_turn
-        )
+        self._latest = submission = self._scheduler.submit([request], batch=self._batch, legacy=self._legacy)
         for event in in_order(self._scheduler.follow(submission), Result.or_raise):
             if isinstance(event, str):
                 yield event
             else:
                 self.results.append(event)
                 self._asked.append(text)
-                self._last_turn = submission.latest
+                self._legacy = submission.legacy

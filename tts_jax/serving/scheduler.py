@@ -19,7 +19,7 @@ from tts_jax.serving.memory import Memory
 from tts_jax.serving.pool import Match
 from tts_jax.serving.request import Request, Requests
 from tts_jax.serving.row import Row
-from tts_jax.serving.submission import Event, Job, Submission
+from tts_jax.serving.submission import Event, Job, Legacy, Submission
 from tts_jax.serving.totals import Occupancy, Totals
 from tts_jax.serving.turns import Turns, uninterrupted
 
@@ -69,7 +69,7 @@ class Scheduler:
         *,
         batch: Batch | None = None,
         salt: str | None = None,
-        heir_of: Job | None = None,
+        legacy: Legacy | None = None,
     ) -> Submission:
         """They join at the next step.
 
@@ -77,9 +77,9 @@ class Scheduler:
             requests: Those of `Requests.make`.
             batch: One from `private_batch`, in place of the shared one.
             salt: They share prefixes only with requests of this salt, and nothing that is learned.
-            heir_of: The conversation's last turn, whose shard and own adapter the first of them takes over.
+            legacy: That of a conversation's last turn, if they are its next.
         """
-        submission = Submission(requests, salt, heir_of)
+        submission = Submission(requests, salt, legacy)
         if requests:
             self._inbox.append((submission, batch or (self.shared if salt is None else self._salted)))
         return submission
@@ -168,8 +168,8 @@ class Scheduler:
                 self._queue.extendleft(reversed(jobs))
                 if not isinstance(error, Exception):
                     raise
-                for job in jobs or self._queue:
-                    job.submission.failure = error
+                for submission in self._batches:
+                    submission.failure = error if submission.is_under_way else submission.failure
 
     def _sweep(self) -> None:
         """Takes in what has been submitted, and ends what has been cancelled, has failed or is finished."""
@@ -308,7 +308,7 @@ class Scheduler:
         kept = answer.absorb(tokens[:count], logprobs[:count], plain=work.shape is None)
         answer.stats.decode_seconds += seconds
         answer.stats.updates += bool(round.updates and round.updates[0].applied[place])
-        self.totals.count_round(kept, int(round.results.drafted_tokens[0, place]) if work.shape else None)
+        self.totals.count_round(kept, int(round.results.drafted_tokens[0, place]))
         if answer.finish_reason:
             self._remove(row, is_level=status != Status.RUNNING and kept == count)
             self._go_on(job)
@@ -320,7 +320,7 @@ class Scheduler:
         while job.answer.finish_reason:
             job.report()
             if not (following := self._requests.after(job.answer.request, job.answer.result.answer)):
-                job.submission.unfinished -= 1
+                job.submission.end(job)
                 return
             job.answer = job.answer.followed_by(following)
         self._queue.appendleft(job)

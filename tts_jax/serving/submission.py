@@ -25,6 +25,13 @@ class Event(NamedTuple):
     answer: Answer
 
 
+class Legacy(NamedTuple):
+    """What the next turn of a conversation takes over from a `Job`."""
+
+    shard: int
+    adapter: Adapter | None
+
+
 class Submission:
     """The scheduler appends to `events`, and the client takes from them.
 
@@ -33,19 +40,19 @@ class Submission:
         reach: The most that one of its rows may come to hold.
         waiting: The places of the requests that have not begun.
         unfinished: How many have not ended.
-        latest: The job that began last.
+        legacy: What its last job left.
         failure: What ended them all, if the device or a program failed.
         done: Whether all of its events have come.
         decode_seconds: Of the rounds that any of them took part in.
     """
 
-    def __init__(self, requests: Sequence[Request], salt: str | None, heir_of: "Job | None") -> None:
-        self._requests, self.salt, self._heir_of = requests, salt, heir_of
+    def __init__(self, requests: Sequence[Request], salt: str | None, legacy: Legacy | None) -> None:
+        self._requests, self.salt, self._inherited = requests, salt, legacy
         self.filters = Filters.covering(requests)
         self.tokens = sum(each.max_tokens * each.turns_left for each in requests)
         self.reach = max((each.reach * each.turns_left for each in requests), default=0)
         self.waiting, self.unfinished = range(len(requests)), len(requests)
-        self.latest: Job | None = None
+        self.legacy: Legacy | None = None
         self.events: collections.deque[Event] = collections.deque()
         self.failure: Exception | None = None
         self.cancelled, self.done = False, not requests
@@ -55,12 +62,20 @@ class Submission:
     def is_over(self) -> bool:
         return self.cancelled or self.failure is not None or not self.unfinished
 
+    @property
+    def is_under_way(self) -> bool:
+        return self.unfinished > len(self.waiting)
+
     def next_job(self, tokenizer: tokenizers.Tokenizer) -> "Job":
         index, self.waiting = self.waiting[0], self.waiting[1:]
-        self.latest = job = Job(self, index, Answer(self._requests[index], tokenizer))
-        if earlier := self._heir_of:
-            job.shard, job.stays, job.adapter, self._heir_of = earlier.shard, True, earlier.adapter, None
+        job = Job(self, index, Answer(self._requests[index], tokenizer))
+        if self._inherited:
+            (job.shard, job.adapter), job.stays = self._inherited, True
         return job
+
+    def end(self, job: "Job") -> None:
+        self.unfinished -= 1
+        self.legacy = Legacy(job.shard, job.adapter)
 
 
 @dataclasses.dataclass(eq=False)

@@ -27,10 +27,10 @@ class Totals:
     preemptions: int = 0
     accepted_by_position: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
-    def count_round(self, tokens: int, draft_tokens: int | None) -> None:
+    def count_round(self, tokens: int, draft_tokens: int) -> None:
         self.tokens += tokens
         self.rounds += 1
-        if draft_tokens is not None:
+        if draft_tokens:
             self.drafted_rounds += 1
             self.draft_tokens += draft_tokens
             self.accepted_tokens += tokens - 1
