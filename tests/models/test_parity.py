@@ -175,6 +175,7 @@ def test_bfloat16_is_no_less_accurate_than_in_transformers():
     assert np.abs(ours - exact).mean() <= np.abs(theirs - exact).mean()
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other devices round the inputs to bfloat16")
 @pytest.mark.parametrize("tied", [False, True])
 def test_int8_computes_with_the_rounded_weights(tied):
     built, prompt = tiny.model(tie_word_embeddings=tied), [1, 2, 3, 4]
