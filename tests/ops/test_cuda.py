@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support import interpreted, operands
 from tts_jax import ops
-from tts_jax.ops import grouped, tiles, trials
+from tts_jax.ops import gated, grouped, tiles, trials
 from tts_jax.ops.attention import reference as attention_reference
 from tts_jax.ops.constant_cache import attend_in_tiles, slopes_in_tiles
 from tts_jax.ops.cuda import attention, heads, linear
@@ -58,6 +58,17 @@ def test_each_run_gets_its_expert(dtype, sizes, spare, inputs):
     operands.assert_runs(actual, operands.rounded(rows, dtype), operands.exactly(stack)[1], sizes)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("count", "sizes"), [(1, None), (70, None), (23, [2, 0, 18])])
+def test_a_gated_product_is_the_swiglu_of_a_plain_one(dtype, count, sizes):
+    rng, sizes = np.random.default_rng(count), sizes and np.array(sizes, np.int32)
+    stack = operands.matrices(rng, (2, *[3] * (sizes is not None), 70, 96), dtype)
+    arguments = (operands.rows_for(rng, (count, 96), dtype), second_of(stack), sizes)
+    expected = ops.swiglu(jax.jit(linear.product)(*arguments))
+    # Its result is rounded to bfloat16.
+    np.testing.assert_allclose(jax.jit(linear.GATED.run)(*arguments), expected, rtol=2**-8, atol=1e-20)
+
+
 @settings(max_examples=4)
 @given(
     tokens=st.integers(1, 20),
@@ -85,7 +96,7 @@ def test_heads_are_split_as_by_the_reference(shape):
     np.testing.assert_allclose(np.concatenate(actual, 2), np.concatenate(expected, 2), atol=1e-5)
 
 
-@pytest.mark.parametrize("operation", [*DTYPES, "experts", "attention", "cache", "slopes"])
+@pytest.mark.parametrize("operation", [*DTYPES, "experts", "gated", "attention", "cache", "slopes"])
 def test_a_kernel_passes_its_trial(operation, monkeypatch):
     rng, rows = np.random.default_rng(0), np.ones((16, 256), np.float32)
     kernel, reference = linear.KERNEL, linear_reference
@@ -102,6 +113,9 @@ def test_a_kernel_passes_its_trial(operation, monkeypatch):
     elif operation == "experts":
         reference = grouped.reference
         arguments = (rows, operands.matrices(rng, (4, 64, 256), "bfloat16"), np.zeros(4, np.int32))
+    elif operation == "gated":
+        kernel, reference = linear.GATED, gated.reference
+        arguments = (rows, operands.matrices(rng, (64, 256), "bfloat16"))
     else:
         arguments = (rows, operands.matrices(rng, (64, 256), operation))
     if jax.default_backend() != "gpu":

@@ -130,6 +130,18 @@ def test_gradients_vmap_meshes_and_export_use_the_reference():
         np.testing.assert_allclose(actual, wanted, atol=1e-3)
 
 
+def test_a_gated_product_has_the_gradient_of_its_parts_and_repeats_no_work():
+    rng = np.random.default_rng(0)
+    weight, rows = matrices(rng, (16, 64), "float32") / 8, rng.normal(size=(3, 64)).astype(np.float32)
+    fused, apart = (
+        jax.jit(jax.grad(lambda *given, form=form: (form(*given) ** 2).sum(), (0, 1)))
+        for form in (ops.gated_linear, lambda *given: ops.swiglu(ops.linear(*given)))
+    )
+    for actual, expected in zip(fused(rows, weight), apart(rows, weight), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert len({each.lower(rows, weight).as_text().count("dot_general") for each in (fused, apart)}) == 1
+
+
 def test_an_int8_matrix_passes_gradients_to_its_inputs():
     rng = np.random.default_rng(0)
     weight, rows = matrices(rng, (16, 64), "int8"), rng.normal(size=(3, 64)).astype(np.float32)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from tts_jax import ops
 from tts_jax.models import sharding
 from tts_jax.models.config import ExpertsConfig
-from tts_jax.models.layers import MLP, Linear, Weight, placeholder, swiglu
+from tts_jax.models.layers import MLP, Linear, Weight, placeholder
 
 
 class Experts(nnx.Module):
@@ -22,7 +22,7 @@ class Experts(nnx.Module):
         count = down.shape[0]
         experts = jnp.where(chosen < 0, count, chosen).ravel()
         order, sizes = jnp.argsort(experts), (experts[:, None] == jnp.arange(count)).sum(0)
-        inner = swiglu(ops.grouped_linear(rows[order // chosen.shape[1]], gate_up, sizes))
+        inner = ops.gated_linear(rows[order // chosen.shape[1]], gate_up, sizes)
         return ops.grouped_linear(inner, down, sizes)[jnp.argsort(order).reshape(chosen.shape)]
 
 

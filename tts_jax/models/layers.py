@@ -65,13 +65,9 @@ class MLP(nnx.Module):
         self.down_proj = Linear(inner_size, size, bias=bias)
 
     def __call__(self, inputs: Float[Array, "B N H"]) -> Float[Array, "B N H"]:
-        return self.down_proj(swiglu(self.gate_up_proj(inputs)))
-
-
-def swiglu(projected: Float[Array, "... 2*I"]) -> Float[Array, "... I"]:
-    """Each unit's gate lies beside its input."""
-    gates, units = jnp.unstack(projected.reshape(*projected.shape[:-1], -1, 2), axis=-1)
-    return jax.nn.silu(gates) * units
+        if self.gate_up_proj.bias is None:
+            return self.down_proj(ops.gated_linear(inputs, self.gate_up_proj.weight.get_value()))
+        return self.down_proj(ops.swiglu(self.gate_up_proj(inputs)))
 
 
 def in_target_vocabulary(

@@ -5,6 +5,7 @@ of our own, and an accelerator has some that are checked on the device first.
 """
 
 from tts_jax.ops.attention import attention
+from tts_jax.ops.gated import gated_linear, swiglu
 from tts_jax.ops.grouped import grouped_linear
 from tts_jax.ops.heads import HeadNorms, Rotation, rms_norm, split_heads
 from tts_jax.ops.linear import contract, linear, lookup
@@ -28,6 +29,7 @@ __all__ = [
     "Visible",
     "attention",
     "contract",
+    "gated_linear",
     "grouped_linear",
     "largest",
     "last_true",
@@ -40,6 +42,7 @@ __all__ = [
     "softmax",
     "solve_lower",
     "split_heads",
+    "swiglu",
     "write",
     "zeros",
 ]

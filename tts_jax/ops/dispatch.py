@@ -24,6 +24,7 @@ class Operation:
         compiled: Another form in `jax.numpy`, which needs no gradient.
         differentiable: Given whether each array of the arguments has a gradient, chooses a form to
             differentiate in place of the reference.
+        composite: Whether the reference is made of other operations, which then give the gradient.
         cpu: Calls a kernel, or returns None for arguments that the kernel does not take.
         cuda: Where to import a `Kernel` for NVIDIA GPUs from. Triton is slow to import, so that waits.
         tpu: The same for TPUs.
@@ -32,6 +33,7 @@ class Operation:
     reference: Form
     compiled: Form | None = None
     differentiable: Callable[..., Form] | None = None
+    composite: bool = False
     cpu: Form | None = None
     cuda: str | None = None
     tpu: str | None = None
@@ -86,9 +88,12 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> 
         leaves = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
         return _flat(form, structure)(*leaves.values())
 
+    moved = [primals[i] for i in moving], [tangents[i] for i in moving]
+    if operation.composite:
+        return jax.jvp(reference, *moved)
     # Saves the arguments alone. A scan would otherwise stack every layer's dequantised matrices.
     recomputed = jax.checkpoint(reference, prevent_cse=False)
-    _, changes = jax.jvp(recomputed, [primals[i] for i in moving], [tangents[i] for i in moving])
+    _, changes = jax.jvp(recomputed, *moved)
     return _operation_p.bind(*primals, **parameters), changes
 
 

@@ -3,6 +3,7 @@
 The kernel reads the stack of weights where it lies, and widens int8 and FP8 in registers.
 """
 
+import functools
 import math
 from typing import NamedTuple, Self
 
@@ -44,17 +45,20 @@ def product(
     weight: Stored | InStack,
     sizes: Int[Array, " E"] | None = None,
     tile: Tile | None = None,
+    gated: bool = False,
 ) -> Float[Array, "R out"]:
-    """As `grouped_linear`, or with no `sizes` as `linear`."""
+    """As `grouped_linear`, or with no `sizes` as `linear`. If `gated`, it is as `gated_linear`."""
     (count, inputs), outputs, tile = rows.shape, weight.shape[-2], tile or Tile.of(rows, weight)
     (values, scales, layer), experts = parts(weight), 1 if sizes is None else len(sizes)
     # Each expert, and the rows left over, may leave one tile part empty.
     tiles = triton.cdiv(count, tile.rows) if sizes is None else min(count, experts + 1 + count // tile.rows)
     stage_bytes = tile.inputs * (2 * tile.rows + values.dtype.itemsize * tile.outputs)
+    # The next product would round its inputs, in a launch of its own.
+    width, dtype = (outputs // 2, precision(weight)) if gated else (outputs, jnp.dtype(jnp.float32))
     return launch.launch(
         _multiply,
         (tiles, triton.cdiv(outputs, tile.outputs)),
-        jax.ShapeDtypeStruct((count, outputs), jnp.float32),
+        jax.ShapeDtypeStruct((count, width), dtype),
         *(rows.astype(precision(weight)), values, scales, sizes, layer),
         COUNT=count,
         OUTPUTS=outputs,
@@ -64,9 +68,10 @@ def product(
         TILE_ROWS=tile.rows,
         TILE_OUTPUTS=tile.outputs,
         TILE_INPUTS=tile.inputs,
+        GATED=gated,
         num_warps=tile.warps,
         num_stages=launch.stages(tile.stages, stage_bytes),
-    )
+    ).astype(jnp.float32)
 
 
 @triton.jit
@@ -85,6 +90,7 @@ def _multiply(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     """One tile of rows by some outputs. Each row of a matrix has `RUNS` scales."""
     matrix = tl.load(layer).to(tl.int64) * EXPERTS
@@ -111,7 +117,12 @@ def _multiply(
             total = tl.dot(inputs, weights, total)
     if RUNS == 1:
         total *= tl.load(scales + lines).to(tl.float32)
-    tl.store(results + own * OUTPUTS + outputs, total, (own < end) & (outputs < OUTPUTS))
+    if GATED:
+        gates, units = tl.split(tl.reshape(total, (TILE_ROWS, TILE_OUTPUTS // 2, 2)))
+        total = gates / (1 + tl.exp(-gates)) * units
+    width = OUTPUTS // 2 if GATED else OUTPUTS
+    places = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    tl.store(results + own * width + places, total, (own < end) & (places < width))
 
 
 @triton.jit
@@ -137,3 +148,6 @@ def _trial(rows: Array, weight: Stored | InStack, sizes: Array | None = None) ->
 
 
 KERNEL = Kernel("The Triton kernel for products", product, Tile.of, _trial)
+GATED = Kernel(
+    "The Triton kernel for gated products", functools.partial(product, gated=True), Tile.of, _trial
+)
