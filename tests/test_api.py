@@ -242,7 +242,7 @@ def test_embedding_tables_of_different_sizes(rows, tmp_path):
     result = tts_jax.load(target, drafter=drafter, adapt="on").generate("hi", max_tokens=150, **ENDLESS)
     reference.assert_greedy(models[0], list(b"hi"), result.token_ids)
     assert (max(result.token_ids) >= 256) == (rows[0] == 272)
-    assert result.stats.updates == result.stats.rounds // 5
+    assert result.stats.updates == -(-result.stats.rounds // 5)
 
 
 def test_nan_from_the_target_is_an_error(tmp_path):

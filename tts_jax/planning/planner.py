@@ -77,6 +77,13 @@ class Planner:
             revision=revision,
         )
 
+    def end_period(self) -> int:
+        """The rounds since the last update, if every round is to be learned from. The next begins afresh."""
+        if self._menu.adapt != "on" or not self._until_update:
+            return 0
+        rounds, self._until_update = self._menu.stride - self._until_update, 0
+        return rounds
+
     def observe(self, plan: Plan, outcome: Outcome) -> None:
         self._recent = self._recent.after(plan.work.shape, outcome, _SHORT_MEMORY)
         if plan.work.shape:

@@ -149,6 +149,15 @@ class Batch:
         self._planner.observe(plan, collected.outcome)
         return collected
 
+    def end_period(self) -> bool:
+        """Learns from the rounds of a last row that is about to leave. Returns whether that took a step."""
+        if len(self.rows) > 1 or not (rounds := self._planner.end_period()):
+            return False
+        lessons = [*self._lessons][-rounds:]
+        (examples, current), padding = lessons[0], self._device.decoder.stride - rounds
+        self._lessons.extend([(examples, np.zeros_like(current))] * padding + lessons)
+        return bool(jax.device_get(self._update(audits=False)[0].applied).any())
+
     def _seat_rows(self) -> Seats:
         """Rows move only when the batch changes size."""
         device = self._device

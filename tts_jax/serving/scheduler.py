@@ -310,6 +310,9 @@ class Scheduler:
         answer.stats.updates += bool(round.updates and round.updates[0].applied[place])
         self.totals.count_round(kept, int(round.results.drafted_tokens[0, place]))
         if answer.finish_reason:
+            if self._batches[job.submission].end_period():
+                answer.stats.updates += 1
+                self.totals.updates += 1
             self._remove(row, is_level=status != Status.RUNNING and kept == count)
             self._go_on(job)
         else:
