@@ -253,7 +253,9 @@ def test_nan_from_the_target_is_an_error(tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("dtype", "near_tie"), [("float32", 1e-3), ("bfloat16", 0.125)])
+@pytest.mark.parametrize(
+    ("dtype", "near_tie"), [pytest.param("float32", 1e-3, marks=pytest.mark.full), ("bfloat16", 0.125)]
+)
 def test_a_real_pair_says_what_transformers_says(dtype, near_tie):
     name, messages = (
         "HuggingFaceTB/SmolLM2-360M-Instruct",

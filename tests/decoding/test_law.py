@@ -57,10 +57,7 @@ RULES = ["spectr-gbv", "balanced", "coupled", "token", "spectr"]
 QUICK = [
     ("spectr-gbv", "shortlisted", "penalised"),
     ("spectr-gbv", "budgeted", "filtered"),
-    ("balanced", "budgeted", "penalised"),
     ("coupled", "three", "penalised"),
-    ("token", "three", "filtered"),
-    ("spectr", "three", "penalised"),
 ]
 
 

@@ -56,7 +56,7 @@ def test_end_tokens_stop_strings_and_the_end_of_the_context(engine, plain, compi
 
 def test_nan_in_the_drafter_leaves_the_text(engine, plain):
     spoiled = engine.replace()
-    spoiled.weights = engine.weights._replace(
+    spoiled.scheduler.device.weights = engine.weights._replace(
         drafter=jax.tree.map(lambda x: (x * np.nan).astype(x.dtype), engine.weights.drafter)
     )
     assert outcomes(spoiled, ["a", "b"], max_tokens=30) == outcomes(plain, ["a", "b"], max_tokens=30)

@@ -61,11 +61,12 @@ def test_a_poor_drafter_rests_and_trains_within_one_answer(target, poor, stalls)
     "options",
     [
         {"adapt": "on", "adapt_scope": "request", "drafts": 1},
-        pytest.param({"adapt": "auto"}, marks=pytest.mark.full),
+        {"adapt": "auto"},
     ],
     ids=["on", "auto"],
 )
-@pytest.mark.parametrize("runs_ahead", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.full
 def test_a_batch_refills_its_rows(options, runs_ahead, target, poor, stalls, monkeypatch):
     device = defaults.DeviceDefaults(runs_ahead=runs_ahead, shapes=defaults.DeviceDefaults().shapes[3:4])
     monkeypatch.setattr(defaults, "for_device", lambda *_, **__: device)

@@ -88,6 +88,7 @@ def test_a_bad_stretch_is_rolled_back(target, poor):
     assert rounds(engine)[0] < 1.1 * good
 
 
+@pytest.mark.full
 def test_under_scope_request_each_starts_afresh_and_a_chat_keeps_its_own(target, poor):
     options = TRAINED | {"batch_size": 2, "stride": 1}
     engine = tts_jax.load(target, drafter=poor, adapt="on", adapt_scope="request", **options)
@@ -103,6 +104,7 @@ def test_under_scope_request_each_starts_afresh_and_a_chat_keeps_its_own(target,
     assert [count for _, count in steps] == [*itertools.accumulate(updates for updates, _ in steps)]
 
 
+@pytest.mark.full
 def test_auto_trains_a_mismatched_drafter_through_the_whole_engine(target, poor):
     engine = tts_jax.load(target, drafter=poor, learning_rate=3e-3, batch_size=1)
     options = {"temperature": 0.5, "seed": 0, "max_tokens": 220, "ignore_eos": True}

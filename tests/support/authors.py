@@ -15,8 +15,7 @@ import transformers
 from tests.support import tiny
 
 # speculators imports these for training alone.
-for unused in ("openai", "openai.types", "openai.types.chat", "openai.types.completion", "hs_connectors"):
-    sys.modules.setdefault(unused, mock.MagicMock())
+sys.modules.setdefault("hs_connectors", mock.MagicMock())
 with mock.patch.dict(sys.modules, datasets=mock.MagicMock()) as modules:
     import speculators.models as speculators
 
