@@ -13,6 +13,7 @@ from tts_jax.decoding.state import Rounds, Status
 from tts_jax.planning.plan import Audit, Costs, Menu, Outcome, Plan, Revision
 from tts_jax.planning.planner import Planner
 from tts_jax.serving.device import Device, Form, Lesson
+from tts_jax.serving.request import Request
 from tts_jax.serving.row import Row
 from tts_jax.serving.steps import Rows, Seats
 from tts_jax.serving.submission import Job
@@ -172,10 +173,15 @@ class Batch:
                 first = row.shard * form.size // device.dimensions.shards
                 self._seated[place := self._seated.index(None, first)] = row
                 self._put(row, place)
-            self._seats = device.seats(
-                [row.job.answer.request if row else None for row in self._seated], form.filters
-            )
-        return self._seats._replace(table=device.table([row.pages if row else () for row in self._seated]))
+            self._seats = device.seats(self._requests, form.filters)
+        return self._with_pages(self._seats)
+
+    @property
+    def _requests(self) -> list[Request | None]:
+        return [row.job.answer.request if row else None for row in self._seated]
+
+    def _with_pages(self, seats: Seats) -> Seats:
+        return seats._replace(table=self._device.table([row.pages if row else () for row in self._seated]))
 
     def _unseat(self, place: int) -> None:
         if row := self._seated[place]:
@@ -205,8 +211,9 @@ class Batch:
         return self.adapter
 
     def _update(self, audits: bool) -> list[UpdateInfo]:
-        """Trains the adapter on the latest S rounds."""
-        device, state, seats = self._device, self._state, self._seat_rows()
+        """Trains the adapter on the latest S rounds. The rows must sit where they sat in those."""
+        device, state = self._device, self._state
+        seats = self._with_pages(device.seats(self._requests))
         assert state is not None
         others = [device.fresh_adapter(len(self._seated))] if audits else []
         others += [device.copy(self._last_good)] if audits and self._last_good else []
