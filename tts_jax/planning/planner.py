@@ -50,9 +50,10 @@ class Planner:
     def plan(self, size: int, costs: Costs) -> Plan:
         shapes, training = self._shapes[size], self._training
         shapes.costs = costs
-        if size != self._size or not shapes.has_hope():
+        if size != self._size:
             self._size, self._until_update = size, 0
         if not shapes.has_hope():
+            self._until_update = 0
             return Plan(Work(None))
 
         self._since_choice += 1
