@@ -1,39 +1,34 @@
-"""Text in, text out."""
+"""Loads a target and its drafter, and puts them behind a scheduler."""
 
 import concurrent.futures
-import contextlib
 import functools
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
 
-from tts_jax.core.sampling import shortlist_for
 from tts_jax.drafters.base import Weights
 from tts_jax.errors import InputError, validated
-from tts_jax.jobs.prompts import Record
 from tts_jax.loading import buckets, hardware, meshes
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.footprint import Budget
 from tts_jax.loading.pair import Pair
 from tts_jax.models import sharding
 from tts_jax.ops.cpu import library
-from tts_jax.options import DEFAULT_MODEL, EngineOptions, GenerationOptions
-from tts_jax.serving.answer import Result
-from tts_jax.serving.chat import Chat
+from tts_jax.options import DEFAULT_MODEL, EngineOptions
+from tts_jax.serving.client import Client
 from tts_jax.serving.device import Device, Dimensions, batch_sizes
 from tts_jax.serving.executables import Executables
 from tts_jax.serving.filters import Filters
 from tts_jax.serving.programs import Programs, enable_persistent_cache
-from tts_jax.serving.request import Request, Requests
+from tts_jax.serving.request import Requests
 from tts_jax.serving.scheduler import Scheduler
-from tts_jax.serving.submission import Submission, in_order
 from tts_jax.system import hosts
 from tts_jax.system.progress import Progress, silent
-from tts_jax.text.tokenizer import Prompt, Tokenizer
+from tts_jax.text.tokenizer import Tokenizer
 
 
 def load(model: str | Path = DEFAULT_MODEL, *, progress: Progress = silent, **options: Any) -> "Engine":
@@ -49,7 +44,7 @@ def load(model: str | Path = DEFAULT_MODEL, *, progress: Progress = silent, **op
     return engine
 
 
-class Engine:
+class Engine(Client):
     """A target with its drafter. It checks all that it can before it touches their weights.
 
     Attributes:
@@ -113,52 +108,13 @@ class Engine:
         """The arrays that `decoder` takes, loaded on first use."""
         return self.scheduler.device.weights
 
-    @overload
-    def generate(self, prompts: Prompt, **options: Any) -> Result: ...
-    @overload
-    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]: ...
-    def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:
-        """Answers a text or a list of messages; given a list of either, returns a list.
-
-        `options` are the fields of `GenerationOptions`, such as `temperature` and `seed`.
-        """
-        many = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Mapping))
-        records = (
-            [Record(p, origin=f"prompt {i}") for i, p in enumerate(prompts)] if many else [Record(prompts)]
-        )
-        results = [event for event in self._answer(records, options) if isinstance(event, Result)]
-        return results if many else results[0]
-
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
-        """Yields the pieces of the text that `generate` would return, as they are settled."""
-        return (event for event in self._answer([Record(prompt)], options) if isinstance(event, str))
-
-    def chat(self, **options: Any) -> Chat:
-        """Begins a conversation. `options` are those of `generate`, and hold for every turn."""
-        return Chat(self.requests, self.scheduler, validated(GenerationOptions, options))
-
     def warm_up(self) -> None:
         """Compiles all of its programs and takes all of its cache. No later request compiles anything."""
-        shortlist = shortlist_for(self.pair.target.sampling.top_k or 0) or shortlist_for(1)
-        self.scheduler.warm_up([Filters(shortlist=shortlist), Filters()])
+        self.scheduler.warm_up(Filters.for_all_requests(self.pair.target.sampling.top_k))
 
     def forget(self) -> None:
         """Drops what the drafter has learned, and the prompts that the cache holds."""
         self.scheduler.forget()
-
-    def prepare(
-        self, records: Sequence[Record], options: GenerationOptions, samples: int = 1
-    ) -> list[Request]:
-        """Checks and tokenises every prompt, and settles its settings. Needs no weights."""
-        seeded = options.seeded()
-        firsts = hosts.from_leader(
-            lambda: [self.requests.make(record, place, seeded) for place, record in enumerate(records)]
-        )
-        return [first._replace(sample=sample) for first in firsts for sample in range(samples)]
-
-    def submit(self, requests: Sequence[Request]) -> Submission:
-        """Queues those of `prepare`, apart from all others, so that their seed repeats them."""
-        return self.scheduler.submit(requests, batch=self.scheduler.private_batch())
 
     def replace(self, **options: Any) -> "Engine":
         """An engine with some options of `load` changed, which shares the weights already loaded."""
@@ -183,15 +139,3 @@ class Engine:
         hosts.from_leader(
             lambda: adapters.save(Path(folder).expanduser(), parameters, manifest, drafter.model.packing)
         )
-
-    def _answer(self, records: Sequence[Record], options: Mapping[str, Any]) -> Iterator[str | Result]:
-        """Checks the request at once, and submits it when the first event is asked for."""
-        given = validated(GenerationOptions, options)
-        requests = self.prepare(records, given)
-
-        def events() -> Iterator[str | Result]:
-            submission = self.scheduler.submit(requests) if given.seed is None else self.submit(requests)
-            with contextlib.closing(self.scheduler.follow(submission)) as followed:
-                yield from in_order(followed, Result.or_raise)
-
-        return events()

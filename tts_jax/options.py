@@ -5,23 +5,31 @@ a bad option is reported at once.
 """
 
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from tts_jax import spellings
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_MAX_TOKENS = 32_768
 MAX_DRAFTED_TOKENS = 512
+MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 300
 
 _Name = Annotated[
     str, pydantic.BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)
 ]
 Strings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
-    pydantic.BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
+    pydantic.BeforeValidator(lambda value: (value,) if isinstance(value, str) else value or ()),
 ]
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_FROM_JSON = pydantic.BeforeValidator(spellings.from_json)
 
 
 class Options(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -94,30 +102,67 @@ class SamplingOptions(Options, frozen=True):
     """The settings that a checkpoint's generation config can supply."""
 
     temperature: float | None = Field(default=None, ge=0, le=1e6)
-    top_k: int | None = Field(default=None, ge=0, lt=2**31)
+    top_k: Annotated[int | None, pydantic.BeforeValidator(spellings.top_k)] = Field(None, ge=0, lt=2**31)
     top_p: float | None = Field(default=None, ge=0, le=1)
     min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=1e-3, le=1e3)
     presence_penalty: float | None = Field(default=None, ge=-1e3, le=1e3)
+    frequency_penalty: float | None = Field(default=None, ge=-1e3, le=1e3)
 
 
 class GenerationOptions(SamplingOptions, frozen=True):
     """What one call generates."""
 
     seed: int | None = Field(default=None, ge=0)
-    max_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=0)
     stop: Strings = ()
     ignore_eos: bool = False
     raw: bool = False
     system: str | None = None
     thinking: bool | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], _FROM_JSON] | None = None
     logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    logit_bias: Annotated[dict[_TokenId, _Bias], Field(max_length=MAX_BIASED_TOKENS), _FROM_JSON] | None = (
+        None
+    )
+    json_schema: Annotated[dict[str, Any], pydantic.BeforeValidator(spellings.schema)] | None = None
+    regex: str | None = Field(default=None, min_length=1)
+    tools: Annotated[list[dict[str, Any]], pydantic.BeforeValidator(spellings.tools)] | None = None
+    tool_choice: Annotated[str, pydantic.BeforeValidator(spellings.tool_choice)] = "auto"
+    parallel_tool_calls: bool = True
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_response_format(cls, given: Any) -> Any:
+        return spellings.without_response_format(given) if isinstance(given, Mapping) else given
 
     @pydantic.model_validator(mode="after")
-    def _raw_has_no_template(self) -> Self:
+    def _go_together(self) -> Self:
         if self.raw and (self.system is not None or self.thinking is not None):
             raise ValueError("raw skips the chat template, so it cannot go with system or thinking")
+        if self.raw and (self.tools or self.chat_template_kwargs):
+            raise ValueError(
+                "raw skips the chat template, so it cannot go with tools or chat_template_kwargs"
+            )
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens cannot be 0 without echo, since there would be nothing to give")
+        if self.json_schema is not None and self.regex:
+            raise ValueError("give json_schema or regex, not both")
+        if self.ignore_eos and self.is_constrained:
+            raise ValueError(
+                "ignore_eos cannot go with a schema, a regex or a required call, which end the text"
+            )
         return self
+
+    @property
+    def demands_a_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema is not None or self.regex is not None or self.demands_a_call
 
     def seeded(self) -> Self:
         return self.model_copy(update={"seed": secrets.randbits(32)}) if self.seed is None else self

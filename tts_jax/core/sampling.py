@@ -65,6 +65,7 @@ class Sampling(NamedTuple):
     shortlist: _Static | None = None
     suppressed: ArrayLike | None = None
     coupled: ArrayLike | None = None
+    frequency_penalty: ArrayLike | None = None
 
     @property
     def is_greedy(self) -> Array:

@@ -232,6 +232,4 @@ def _sampling_defaults(generation: dict[str, Any]) -> SamplingOptions:
     given = {name: generation.get(name) for name in SamplingOptions.model_fields}
     if generation.get("do_sample") is False:
         given["temperature"] = 0
-    if given["top_k"] == -1:  # vLLM's way of writing "off".
-        given["top_k"] = 0
     return validated(SamplingOptions, given, CheckpointError)

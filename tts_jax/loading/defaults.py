@@ -38,6 +38,7 @@ SAMPLING = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
 }
 """All but the temperature are off at these values."""
 

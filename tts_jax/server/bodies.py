@@ -93,8 +93,6 @@ class Generation(Body, abc.ABC, frozen=True, extra="allow"):
         extra = self.model_extra or {}
         given = self.model_dump(include={"max_tokens", "stop", "ignore_eos"}, exclude_unset=True)
         given |= {name: extra[name] for name in SamplingOptions.model_fields if name in extra}
-        if given.get("top_k") == -1:
-            given["top_k"] = 0
         if self.seed is not None:
             given["seed"] = self.seed % 2**64
         return validated(GenerationOptions, defaults.model_dump() | self._options_of_route(defaults) | given)

@@ -39,6 +39,11 @@ class Filters(NamedTuple):
         candidates = sorted({*map(cls.least_for, distinct), cls()}, key=lambda each: each.price)
         return next(each for each in candidates if all(map(each.suit, distinct)))
 
+    @classmethod
+    def for_all_requests(cls, usual_top_k: int | None) -> list[Self]:
+        """Between them they suit any batch, and the first is quick for the usual one."""
+        return [cls(shortlist=shortlist_for(usual_top_k or 0) or shortlist_for(1)), cls()]
+
     @property
     def price(self) -> tuple[int, ...]:
         return self.enabled, not self.shortlist, self.shortlist
