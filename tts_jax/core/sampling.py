@@ -17,6 +17,8 @@ from tts_jax.core.tree import NO_TOKEN
 _LONGEST_SHORTLIST = 512
 # It divides most vocabularies, which then need no padded copy.
 _BLOCK = 128
+_LISTS = ("end_tokens", "suppressed", "biased_tokens", "biases")
+_INTEGERS = ("end_tokens", "suppressed", "biased_tokens", "top_k", "max_tokens")
 
 
 @jax.tree_util.register_static
@@ -52,6 +54,10 @@ class Sampling(NamedTuple):
         shortlist: Set by `shortlisted`.
         suppressed: Ids that are never generated, shaped as `end_tokens` are.
         coupled: Whether `verify.coupled` takes the place of the decoder's rule.
+        frequency_penalty: Is subtracted for each time that a token is in the output; 0 is off.
+        biased_tokens: Ids whose logits are shifted, shaped as `end_tokens` are.
+        biases: What is added to the logit of each.
+        lists_likeliest: Whether `Decoder.rounds` reports the likeliest tokens at each position.
     """
 
     temperature: ArrayLike = 1.0
@@ -66,6 +72,9 @@ class Sampling(NamedTuple):
     suppressed: ArrayLike | None = None
     coupled: ArrayLike | None = None
     frequency_penalty: ArrayLike | None = None
+    biased_tokens: ArrayLike | None = None
+    biases: ArrayLike | None = None
+    lists_likeliest: ArrayLike | None = None
 
     @property
     def is_greedy(self) -> Array:
@@ -92,11 +101,8 @@ class Sampling(NamedTuple):
         """The same settings as arrays with a leading axis of rows."""
 
         def spread(name: str, value: ArrayLike) -> Array:
-            is_list = name in ("end_tokens", "suppressed")
-            array = jnp.asarray(
-                value, jnp.int32 if is_list or name in ("top_k", "max_tokens") else jnp.float32
-            )
-            width = jnp.atleast_1d(array).shape[-1:] if is_list else ()
+            array = jnp.asarray(value, jnp.int32 if name in _INTEGERS else jnp.float32)
+            width = jnp.atleast_1d(array).shape[-1:] if name in _LISTS else ()
             return jnp.broadcast_to(array, (batch, *width))
 
         fields = self._replace(shortlist=None)._asdict().items()
@@ -113,16 +119,19 @@ def shortlist_for(top_k: int) -> int:
 def probabilities(
     logits: Float[Array, "B N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "B N M"]
 ) -> Distribution:
-    """Applies penalties, temperature, top-k, top-p and min-p, in the order of transformers.
+    """Applies biases, penalties, temperature, top-k, top-p and min-p, in the order of transformers.
 
     `drafted` lists the tokens between the transcript and each node, padded with `NO_TOKEN`.
     """
     logits = logits.astype(jnp.float32)
-    if (penalises := _any_is_on(sampling, repetition_penalty=1, presence_penalty=0)) is not None:
+    if (is_biased := _any_is_on(sampling, biases=0)) is not None:
+        logits = ops.when(is_biased, lambda x: _bias(x, sampling), logits)
+    penalises = _any_is_on(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
+    if penalises is not None:
         logits = ops.when(penalises, lambda x: _penalise(x, sampling, transcript, drafted), logits)
     if sampling.suppressed is not None:
-        suppressed = jax.vmap(_mark, (None, 0))(jnp.zeros(logits.shape[-1], bool), sampling.suppressed)
-        logits = jnp.where(suppressed[:, None], -jnp.inf, logits)
+        suppressed = jax.vmap(_tally, (None, 0))(jnp.zeros(logits.shape[-1]), sampling.suppressed)
+        logits = jnp.where(suppressed[:, None] > 0, -jnp.inf, logits)
     if sampling.shortlist is None or sampling.shortlist >= logits.shape[-1]:
         return Distribution(_filter(logits, sampling, descending=False))
     logits, tokens = ops.largest(logits, sampling.shortlist)
@@ -155,8 +164,8 @@ def _any_is_on(sampling: Sampling, **off: float) -> Bool[Array, ""] | None:
     return jnp.stack([jnp.any(x != off[name]) for name, x in given.items()]).any() if given else None
 
 
-def _mark(seen: Bool[Array, " V"], tokens: ArrayLike) -> Bool[Array, " V"]:
-    return seen.at[tokens].set(True, mode="drop", wrap_negative_indices=False)
+def _tally(totals: Float[Array, " V"], tokens: Any, amounts: Any = 1.0) -> Float[Array, " V"]:
+    return totals.at[tokens].add(amounts, mode="drop", wrap_negative_indices=False)
 
 
 def _truncate(
@@ -184,20 +193,27 @@ def _truncate(
 
 
 @jax.vmap
+def _bias(logits: Float[Array, "N V"], sampling: Sampling) -> Float[Array, "N V"]:
+    return logits + _tally(jnp.zeros(logits.shape[-1]), sampling.biased_tokens, sampling.biases)
+
+
+@jax.vmap
 def _penalise(
     logits: Float[Array, "N V"], sampling: Sampling, transcript: Transcript, drafted: Int[Array, "N M"]
 ) -> Float[Array, "N V"]:
-    def seen_since(start: ArrayLike) -> Array:
+    def counts_since(start: ArrayLike) -> Float[Array, "N V"]:
         slots = jnp.arange(transcript.capacity)
         tokens = jnp.where((slots >= start) & (slots < transcript.lengths), transcript.tokens, NO_TOKEN)
-        committed = _mark(jnp.zeros(logits.shape[-1], bool), tokens)
-        return jax.vmap(_mark, (None, 0))(committed, drafted)
+        return jax.vmap(_tally, (None, 0))(_tally(jnp.zeros(logits.shape[-1]), tokens), drafted)
 
     if (penalty := sampling.repetition_penalty) is not None:
         penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
-        logits = jnp.where(seen_since(0), penalised, logits)
+        logits = jnp.where(counts_since(0) > 0, penalised, logits)
+    in_output = counts_since(transcript.prompt_lengths)
     if (penalty := sampling.presence_penalty) is not None:
-        logits = jnp.where(seen_since(transcript.prompt_lengths), logits - penalty, logits)
+        logits = jnp.where(in_output > 0, logits - penalty, logits)
+    if (penalty := sampling.frequency_penalty) is not None:
+        logits -= in_output * penalty
     return logits
 
 

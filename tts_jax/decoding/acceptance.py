@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray, UInt32
 
 from tts_jax import ops
-from tts_jax.core.rows import where_rows
+from tts_jax.core.rows import gather_rows, where_rows
 from tts_jax.core.sampling import Distribution, probabilities
+from tts_jax.core.steering import only
 from tts_jax.core.tree import NO_TOKEN, Tree
+from tts_jax.decoding.logprobs import Likeliest
 from tts_jax.decoding.state import Judgement, RoundInfo, State, Status
 from tts_jax.drafters.base import Proposal
 from tts_jax.verify import AnyRule, Coupled, Rule, RuleWithMemory, Verdict, coupled, match
@@ -19,11 +21,18 @@ from tts_jax.verify.shortlist import on_shortlists
 
 
 def accept(
-    rule: AnyRule, keys: Key[Array, " B"], state: State, proposal: Proposal, logits: Float[Array, "B N V"]
+    rule: AnyRule,
+    keys: Key[Array, " B"],
+    state: State,
+    proposal: Proposal,
+    logits: Float[Array, "B N V"],
+    allowed: UInt32[ArrayLike, "B N W"] | None = None,
 ) -> Judgement:
+    """Only the tokens `allowed` after a node can follow it, if any are given."""
     tree = proposal.tree
     drafted = jnp.where(tree.ancestry(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
-    wanted = probabilities(logits, state.sampling, state.transcript, drafted)
+    masked = logits if allowed is None else only(allowed, logits)
+    wanted = probabilities(masked, state.sampling, state.transcript, drafted)
     memory = state.rule
 
     def couple(rule: Coupled = coupled) -> Verdict:
@@ -50,7 +59,14 @@ def accept(
 
     counts, status = _cut(state, tokens, jnp.where(failed, 0, counts))
     status = jnp.where(state.live, jnp.where(failed, Status.FAILED, status), state.status)
-    return Judgement(path, RoundInfo(tokens, logprobs, counts, status), memory)
+    likeliest = None
+    if (asks := state.sampling.lists_likeliest) is not None:
+        likeliest = ops.when(
+            jnp.any(asks),
+            lambda _: Likeliest.of(gather_rows(logits, path), gather_rows(normalisers, path)),
+            Likeliest.blank(path.shape, logits.shape[-1]),
+        )
+    return Judgement(path, RoundInfo(tokens, logprobs, counts, status), memory, likeliest)
 
 
 def _judge(

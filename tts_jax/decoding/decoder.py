@@ -8,11 +8,12 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, UInt32
 
 from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo, fresh_adapter
 from tts_jax.core.rows import gather_rows, resized, where_rows
 from tts_jax.core.sampling import Sampling
+from tts_jax.core.steering import Opening, Steering
 from tts_jax.core.transcript import Transcript
 from tts_jax.decoding.acceptance import accept
 from tts_jax.decoding.draw import draw
@@ -107,30 +108,31 @@ class Decoder:
         """Runs S rounds, with no update."""
 
         def one_round(state: State, _: None) -> tuple[State, Rounds]:
-            state, proposal = self.draft(weights, state, min_gain)
-            state, info, examples = self.verify(weights, state, proposal)
-            drafted = proposal.tree.valid.sum(-1) - 1
-            return state, Rounds(info, jnp.int32(proposal.passes), drafted, examples)
+            return self.settle(weights, *self.draft(weights, state, min_gain))
 
         return jax.lax.scan(one_round, state, length=self.stride)
 
     @_jitted
     def draft(
-        self, weights: Weights, state: State, min_gain: Float[ArrayLike, ""] | None = None
+        self,
+        weights: Weights,
+        state: State,
+        min_gain: Float[ArrayLike, ""] | None = None,
+        opening: Opening | None = None,
     ) -> tuple[State, Proposal]:
         """Asks the drafter for a tree. `min_gain` replaces the shape's, if the shape has one."""
         independent = not isinstance(self.rule, Coupled)
         keys = _round_keys(state)[:, 0] if independent else None
-        order = DraftRequest(
+        request = DraftRequest(
             shape=self.shape,
             vocabulary=self.target.config.vocab_size,
             min_gain=self.shape.min_gain if min_gain is None else min_gain,
-            live=state.live,
+            live=state.live & (opening.lengths < self.shape.length) if opening else state.live,
             sampled=~state.sampling.is_matched if independent else None,
-            draw=functools.partial(draw, state, keys, self.target.config.vocab_size, self.shape),
+            draw=functools.partial(draw, state, keys, self.target.config.vocab_size, self.shape, opening),
         )
         adapted = self._adapted(weights, state)
-        drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, order)
+        drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, request)
         return state._replace(drafter=drafter), proposal
 
     @_jitted
@@ -138,10 +140,23 @@ class Decoder:
         self, weights: Weights, state: State, proposal: Proposal
     ) -> tuple[State, RoundInfo, Examples | None]:
         """Scores the tree in one pass of the target, and commits the path that the rule accepts."""
-        scores = self.score(weights, state, proposal)
-        judgement = self.judge(state, proposal, scores)
-        state, examples = self.commit(weights, state, proposal, scores, judgement)
-        return state, judgement.info, examples
+        state, outcome = self.settle(weights, state, proposal)
+        return state, outcome.info, outcome.examples
+
+    @_jitted
+    def settle(
+        self, weights: Weights, state: State, proposal: Proposal, steering: Steering | None = None
+    ) -> tuple[State, Rounds]:
+        """As `verify`, under any grammars, and with all that the scheduler needs to know of the round."""
+        checked, allowed = proposal, None
+        if steering:
+            tree = dataclasses.replace(steering.tree, routes=proposal.tree.routes)
+            checked, allowed = proposal._replace(tree=tree), steering.allowed
+        scores = self.score(weights, state, checked)
+        judgement = self.judge(state, checked, scores, allowed)
+        state, examples = self.commit(weights, state, proposal, scores, judgement, steering)
+        passes, drafted = jnp.int32(proposal.passes), checked.tree.valid.sum(-1) - 1
+        return state, Rounds(judgement.info, passes, drafted, judgement.likeliest, examples)
 
     @_jitted
     def score(self, weights: Weights, state: State, proposal: Proposal) -> Scores:
@@ -151,20 +166,32 @@ class Decoder:
         return Scores(reading, target.logits(reading.hidden))
 
     @_jitted
-    def judge(self, state: State, proposal: Proposal, scores: Scores) -> Judgement:
-        return accept(self.rule, _round_keys(state)[:, 1], state, proposal, scores.logits)
+    def judge(
+        self,
+        state: State,
+        proposal: Proposal,
+        scores: Scores,
+        allowed: UInt32[ArrayLike, "B N W"] | None = None,
+    ) -> Judgement:
+        return accept(self.rule, _round_keys(state)[:, 1], state, proposal, scores.logits, allowed)
 
     @_jitted
     def commit(
-        self, weights: Weights, state: State, proposal: Proposal, scores: Scores, judgement: Judgement
+        self,
+        weights: Weights,
+        state: State,
+        proposal: Proposal,
+        scores: Scores,
+        judgement: Judgement,
+        steering: Steering | None = None,
     ) -> tuple[State, Examples | None]:
-        (reading, logits), (path, info, memory) = scores, judgement
-        examples = None
-        if self.learner and self.adapts:
-            examples = self.learner.examples(proposal, logits, path, state.live, self._student.depth_decay)
-
+        (reading, logits), (path, info, memory, _) = scores, judgement
+        examples = self._examples(proposal, logits, path, state.live, steering) if self.adapts else None
         seen = Observation(gather_rows(reading.features, path), state.cache.lengths, info.counts)
-        drafter, seen = self.drafter.keep(state.drafter, seen, proposal, path)
+        # The drafter has not read the tokens that a grammar put in, so it then observes the whole path.
+        drafter = state.drafter
+        if not steering:
+            drafter, seen = self.drafter.keep(drafter, seen, proposal, path)
         state = state._replace(
             drafter=drafter,
             status=info.status,
@@ -221,6 +248,13 @@ class Decoder:
 
         A row fails if they do not fit, or if one of them is outside the target's vocabulary.
         """
+        return self.read(weights, state, tokens, counts)[0]
+
+    @_jitted
+    def read(
+        self, weights: Weights, state: State, tokens: Int[Array, "B W"], counts: Int[Array, " B"]
+    ) -> tuple[State, Float[Array, "B W H"]]:
+        """As `extend`, and gives the hidden states of the tokens that entered the cache."""
         known = (tokens >= 0) & (tokens < self.target.config.vocab_size)
         readable = jnp.where(known, tokens.shape[1], jnp.arange(tokens.shape[1])).min(-1)
         fits = (counts <= readable) & (state.transcript.lengths + counts <= state.transcript.capacity)
@@ -238,7 +272,8 @@ class Decoder:
             cache=cache.append(reading.entries, unread),
         )
         state = self._forget(state, fed)
-        return self._observe(weights, state, Observation(reading.features, cache.lengths, unread))
+        seen = Observation(reading.features, cache.lengths, unread)
+        return self._observe(weights, state, seen), reading.hidden
 
     @_jitted
     def catch_up(self, weights: Weights, state: State, width: int) -> State:
@@ -312,6 +347,23 @@ class Decoder:
     def _student(self) -> TrainableDrafter:
         assert isinstance(self.drafter, TrainableDrafter)
         return self.drafter
+
+    def _examples(
+        self,
+        proposal: Proposal,
+        logits: Float[Array, "B N V"],
+        path: Int[Array, "B L+1"],
+        live: Bool[Array, " B"],
+        steering: Steering | None,
+    ) -> Examples:
+        """The drafter learns the target's logits before any grammar, at its nodes that were checked."""
+        assert self.learner is not None
+        decay = self._student.depth_decay
+        if not steering:
+            return self.learner.examples(proposal, logits, path, live, decay)
+        (places, checked), path = steering.places(), gather_rows(jnp.asarray(steering.origins), path)
+        examples = self.learner.examples(proposal, gather_rows(logits, places), path, live, decay)
+        return examples._replace(importance=examples.importance * checked)
 
     def _blank_memory(self, batch: int) -> Any:
         blank = self.rule.blank(self.shape.length) if isinstance(self.rule, RuleWithMemory) else None

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int, Key
 from tts_jax import ops
 from tts_jax.core.rows import gather_rows
 from tts_jax.core.sampling import Distribution, probabilities, sample
+from tts_jax.core.steering import Opening
 from tts_jax.decoding.state import State
 from tts_jax.drafters.base import Drawn, Samples, Shape, over
 from tts_jax.verify import coupled
@@ -23,6 +24,7 @@ def draw(
     keys: Key[Array, " B"] | None,
     vocabulary: int,
     shape: Shape,
+    opening: Opening | None,
     logits: Float[Array, "B P W"],
     paths: Int[Array, "B P L"],
     continued: Int[Array, "B K"],
@@ -35,6 +37,7 @@ def draw(
     """
     logits = over(vocabulary, logits)
     tame = jnp.where(jnp.isnan(logits), 0, jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT))
+    tame = opening.narrow(tame, depth) if opening else tame
 
     sampling = state.sampling.among_likeliest(shape.shortlist)
     temperature = jnp.where(sampling.is_greedy, 1, sampling.temperature)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo
 from tts_jax.core.sampling import Sampling
 from tts_jax.core.transcript import Transcript
+from tts_jax.decoding.logprobs import Likeliest
 from tts_jax.models.cache import Cache
 from tts_jax.models.transformer import Reading
 
@@ -72,11 +73,15 @@ class Scores(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    """The accepted path from the root, the token after each of its nodes, and the rule's memory."""
+    """The accepted path from the root, the token after each of its nodes, and the rule's memory.
+
+    `likeliest` is None unless the sampling settings ask for it.
+    """
 
     path: Int[Array, "B L+1"]
     info: RoundInfo
     memory: Any
+    likeliest: Likeliest | None = None
 
 
 class Rounds(NamedTuple):
@@ -85,6 +90,7 @@ class Rounds(NamedTuple):
     info: RoundInfo
     drafter_passes: Int[Array, " S"]
     drafted_tokens: Int[Array, "S B"]
+    likeliest: Likeliest | None
     examples: Examples | None
 
 

@@ -19,14 +19,15 @@ class Memory:
 
     Attributes:
         rows: All that have pages, in the order in which they came.
+        reserves: Whether rows take all of their pages at once, because they cannot be set aside.
     """
 
     def __init__(self, device: Device, budget: Budget, remembered_tokens: int, is_free: bool) -> None:
         """A cache that `is_free` takes up memory only where it is written to."""
         self._device, self._budget = device, budget
         self._remembered_tokens, self._is_free = remembered_tokens, is_free
-        # Such a rule finishes a round's correction in later rounds, so its rows cannot be set aside.
-        self._reserves = isinstance(device.decoder.rule, RuleWithMemory)
+        # Such a rule finishes a round's correction in later rounds, and to start afresh would not be exact.
+        self.reserves = isinstance(device.decoder.rule, RuleWithMemory)
         self.resize(0)
 
     @property
@@ -63,13 +64,13 @@ class Memory:
             return None
         match = pool.match(scope, job.text) if job.reuses else Match()
         # A page to spare for each row, or the newcomer would be set aside at once.
-        needed = pages_for(request.reach if self._reserves else job.length) + others
+        needed = pages_for(request.reach if self.reserves else job.length) + others
         return match if needed - pool.in_use(match) <= pool.available else None
 
     def admit(self, job: Job, scope: Hashable, match: Match) -> Row:
         job.stays = True
         self.rows.append(row := Row(job, scope, self._device, self._pools[job.shard], match))
-        if self._reserves:
+        if self.reserves:
             row.grow(job.answer.request.reach)
         return row
 

@@ -9,6 +9,7 @@ import jax
 
 from tts_jax.adapt.learner import Adapter
 from tts_jax.decoding.state import Status
+from tts_jax.drafters.base import Weights
 from tts_jax.loading.footprint import Budget
 from tts_jax.loading.pair import Pair
 from tts_jax.planning.plan import Costs, Menu
@@ -131,6 +132,13 @@ class Scheduler:
             for batch in (self.shared, self._salted):
                 batch.forget()
         self.free_cache()
+
+    def replace_weights(self, weights: Weights) -> None:
+        """Takes weights of the same shapes. Running answers go on under them, and no learning is lost."""
+        with self._turns.take(), uninterrupted():
+            self._set_all_aside()
+            self._memory.forget_prefixes()
+            self.device.weights = weights
 
     def free_cache(self) -> None:
         """Does nothing if the scheduler is warm, or has rows."""
@@ -334,6 +342,8 @@ class Scheduler:
         self._queue.appendleft(row.job)
 
     def _set_all_aside(self) -> None:
+        while self._memory.reserves and any(batch.rows for batch in self._batches.values()):
+            self._guarded(self._sweep, self._decode, self._sweep)
         for row in self._memory.rows[::-1]:
             self._set_aside(row)
 
