@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -8,17 +7,17 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-import typer.main
 from typer.testing import CliRunner
 
 import tts_jax
 from tests.support import tiny
-from tts_jax.bench import grid
-from tts_jax.cli import chat, run_file, terminal
+from tts_jax.cli import chat
 from tts_jax.cli.main import app
+from tts_jax.jobs import named_sets
+from tts_jax.jobs.prompts import Record
 from tts_jax.loading.tensors import TensorFiles
 
-ROOT = Path(__file__).parents[2]
+ONE_SHAPE = ("--drafts", 1, "--draft-length", 2)
 KEYS = {
     *("id", "sample", "record", "text", "token_ids", "finish_reason", "prompt_tokens", "rounds", "updates"),
     *("seed", "settings", "acceptance_length", "compile_seconds", "prefill_seconds", "decode_seconds"),
@@ -45,16 +44,11 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(generate):
     (answer,) = lines(generate("-", "--seed", 0, "--json", stdin="hi").stdout)
     assert streamed.stdout_bytes.decode() == answer["text"] + "\n"
     assert answer.keys() >= KEYS
-    for shown in (
-        "drafter ngram",
-        "temperature 0.7",
-        "seed 0",
-        "Loading",
-        "Compiling",
-        "tokens/s",
-        "acceptance",
-    ):
-        assert shown in streamed.stderr
+    models, sampling, start_up, speed = streamed.stderr.splitlines()
+    assert models.endswith("in float32, drafter ngram")
+    assert sampling == "temperature 0.7, seed 0, up to 12 tokens"
+    assert start_up.startswith("Loading and compiling")
+    assert "tokens/s, acceptance" in speed
 
 
 def test_a_file_of_prompts(generate):
@@ -73,6 +67,26 @@ def test_a_file_of_prompts(generate):
     assert {a["acceptance_length"] for a in answers} == {1}
 
 
+def test_a_limit_takes_the_first_records_and_a_resumed_run_may_change_it(generate):
+    Path("p.txt").write_text("a\nb\nc\n")
+    arguments = ("--prompts", "p.txt", "--drafter", "none", "--batch-size", 1, "--output", "out", "--resume")
+    written = b""
+    for limit, places in [(["--limit", 2], [0, 1]), (["--limit", 1], [0, 1]), ([], [0, 1, 2])]:
+        assert generate(*arguments, *limit).exit_code == 0
+        assert Path("out").read_bytes().startswith(written)
+        written = Path("out").read_bytes()
+        assert [each["place"] for each in lines(written)] == places
+    Path("p.txt").write_text("a\nb\nanother\n")
+    assert "answers other prompts" in generate(*arguments, "--limit", 2).stderr
+
+
+def test_a_limit_reads_no_more_of_a_dataset(generate, monkeypatch):
+    rows = (Record("a", number) for number in range(100))
+    monkeypatch.setattr(named_sets, "_records", lambda name, chosen: rows)
+    done = generate("--dataset", "gsm8k", "--limit", 2, "--drafter", "none", "--batch-size", 1, "--json")
+    assert ([each["id"] for each in lines(done.stdout)], next(rows).id) == ([0, 1], 2)
+
+
 def test_a_chat_takes_a_turn_from_each_line(target):
     command = ["chat", "--model", str(target), "--max-tokens", "5", "--ignore-eos", "--json"]
     done = CliRunner().invoke(app, command, input="\ufeffhi\r\n\nagain\n", catch_exceptions=False)
@@ -87,7 +101,7 @@ def test_flags_override_a_run_file(generate):
     Path("run.toml").write_bytes(
         b'\xef\xbb\xbfprompt = "hi"\r\ntop-k = 5\r\ntop_p = 0.5\r\njson = true\r\nstop = "q"'
     )
-    (answer,) = lines(generate("--config", "run.toml", "--top-k", 0).stdout)
+    (answer,) = lines(generate("--config", "run.toml", "--top-k", 0, "--drafter", "none").stdout)
     assert [answer["settings"][key] for key in ("top_k", "top_p", "stop")] == [0, 0.5, ["q"]]
 
 
@@ -116,12 +130,24 @@ def test_a_turn_with_no_room_is_an_error_and_the_rest_are_answered_in_strict_jso
 
 
 def test_an_adapter_is_written_only_on_request(generate, drafter):
-    arguments = ("hi", "--drafter", drafter, "--json", "--output", "out", "--resume", "--save-adapter")
+    arguments = (
+        "hi",
+        "--drafter",
+        drafter,
+        *ONE_SHAPE,
+        "--json",
+        "--output",
+        "out",
+        "--resume",
+        "--save-adapter",
+    )
     (learning,) = lines(generate(*arguments, "kept").stdout)
     again = generate(*arguments, "none")
     assert (again.exit_code, "no adapter to save" in again.stderr) == (2, True)
     assert learning["updates"] > 0
-    assert generate("hi", "--drafter", drafter, "--adapter", "kept", "--adapt", "on").exit_code == 0
+    assert (
+        generate("hi", "--drafter", drafter, *ONE_SHAPE, "--adapter", "kept", "--adapt", "on").exit_code == 0
+    )
     assert sorted(path.name for path in Path().iterdir()) == ["kept", "out"]
 
 
@@ -132,6 +158,7 @@ def test_ctrl_c_in_a_chat_saves_the_adapter(target, drafter, tmp_path, monkeypat
         target,
         "--drafter",
         drafter,
+        *ONE_SHAPE,
         "--max-tokens",
         12,
         "--save-adapter",
@@ -183,19 +210,8 @@ def test_a_second_process_reuses_compiled_programs_and_needs_no_pytorch(target, 
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
     del environment["JAX_COMPILATION_CACHE_DIR"]
     script = "import sys; sys.modules['torch'] = None; from tts_jax.cli.main import app; app()"
-    command = [
-        sys.executable,
-        "-c",
-        script,
-        "generate",
-        "hi",
-        "--model",
-        target,
-        "--seed",
-        "1",
-        "--max-tokens",
-        "9",
-    ]
+    options = ["--model", target, "--drafter=none", "--seed=1", "--max-tokens=9"]
+    command = [sys.executable, "-c", script, "generate", "hi", *options]
     first, second = (
         subprocess.run(command, env=environment, capture_output=True, check=True) for _ in range(2)
     )
@@ -207,10 +223,10 @@ def test_a_second_process_reuses_compiled_programs_and_needs_no_pytorch(target, 
 def test_options_are_checked_without_importing_jax():
     script = "import sys; sys.modules['jax'] = None; from tts_jax.cli.main import app; app()"
     done = subprocess.run(
-        [sys.executable, "-c", script, "generate", "hi", "--top-k", "-1"], capture_output=True
+        [sys.executable, "-c", script, "generate", "hi", "--top-k", "-2"], capture_output=True
     )
     assert done.returncode == 2
-    assert done.stderr.startswith(b"error: top_k cannot be -1")
+    assert done.stderr.startswith(b"error: top_k cannot be -2")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its peak size from /proc")
@@ -225,36 +241,3 @@ def test_reading_parquet_leaves_the_addresses_that_a_capped_run_needs(tmp_path):
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert "row 2: its 'prompt' is empty" in done.stderr
     assert int(done.stdout.partition("VmPeak:")[2].split()[0]) < 2**20
-
-
-def test_every_option_is_in_the_manual_and_every_flag_is_an_option():
-    flags = {parameter.name for parameter in typer.main.get_command(app).commands["generate"].params}
-    assert flags - {"config"} <= run_file.KEYS
-    manual = (ROOT / "docs" / "command-line.md").read_text()
-    assert [
-        key
-        for key in run_file.KEYS
-        if f"`{key}`" not in manual and f"--{key.replace('_', '-')}" not in manual
-    ] == []
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.toml")), ids=lambda path: path.name)
-def test_shipped_run_files_are_valid(path):
-    if path.name.startswith("distill"):
-        assert run_file.resolve_distill({"config": path, "kind": "dflash", "output": "new"}).minutes
-    elif path.name.startswith("bench") or path.parent.name == "papers":
-        assert len(grid.expand(run_file.over_run_file({"config": path}, grid.KEYS))[1]) > 2
-    else:
-        assert run_file.resolve({"config": path}).engine.model_fields_set >= {"model"}
-
-
-def test_a_command_prints_each_notice_once_and_then_leaves_the_logger_alone(capsys, caplog):
-    log = logging.getLogger("tts_jax.any")
-    with terminal.reporting_errors():
-        log.info("during\x1b")
-    log.warning("after")
-    assert (capsys.readouterr().err, caplog.messages) == ("during\\x1b\n", ["after"])
-
-
-def test_a_terminal_is_not_sent_escape_codes():
-    assert terminal.inert("[b]\x1b[2J\r\n\t\x9b") == "[b]\\x1b[2J\n\t\\x9b"

@@ -8,6 +8,7 @@ import rich.table
 
 from tts_jax.bench import grid
 from tts_jax.cli.run_file import over_run_file
+from tts_jax.cli.status import Count
 from tts_jax.cli.terminal import Terminal
 from tts_jax.text.controls import inert
 
@@ -21,10 +22,10 @@ def run(flags: Mapping[str, Any]) -> None:
     from tts_jax.bench.measure import Benchmark
 
     terminal = Terminal()
-    benchmark = Benchmark(options, arms, terminal.progress)
-    with terminal.counter(len(benchmark.remaining()), "runs", prints=False) as count:
+    benchmark = Benchmark(options, arms, terminal.status.task)
+    with terminal.status.counter(Count(len(benchmark.remaining()), "runs")) as count:
         for arm in benchmark.run():
-            count(inert(arm))
+            count(arm)
     rows = figures.summarise(arms, benchmark.measurements, benchmark.phases)
     report.write(benchmark, rows, options.output)
 

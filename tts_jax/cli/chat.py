@@ -28,7 +28,7 @@ def run(flags: Mapping[str, Any]) -> None:
         if saved := command.save_adapter:
             hosts.from_leader(lambda: require_new(saved, "remove it"))
         terminal, generation = Terminal(silent=not leads), generation.seeded()
-        engine = Engine(engine_options, terminal.progress)
+        engine = Engine(engine_options, terminal.status.task)
         (trial,) = engine.prepare([Record("Hello", goes_on=True)], generation)
         terminal.note(summary.opening_line(trial, engine))
         chat = engine.chat(**generation.model_dump())
@@ -83,9 +83,10 @@ def _next_turn() -> str | None:
 
 def _reply(chat: "Chat", text: str, terminal: Terminal, prints_json: bool) -> None:
     started, totals = time.perf_counter(), summary.Totals()
-    for piece in chat.stream(text):
-        terminal.write("" if prints_json else piece)
-    result = chat.results[-1]
-    terminal.write(json.dumps(result.to_dict()) + "\n" if prints_json else "\n")
+    with terminal.answering():
+        for piece in chat.stream(text):
+            terminal.write("" if prints_json else piece)
+        result = chat.results[-1]
+        terminal.end(json.dumps(result.to_dict()) if prints_json else "")
     totals.add(result.stats)
     terminal.note(totals.closing_line(result.stats.decode_seconds, time.perf_counter() - started))

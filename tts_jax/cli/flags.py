@@ -1,76 +1,91 @@
-"""The flags that several commands share. None is the default of each, so that a run file can show through."""
+"""Derives flags from the declarations of options.
 
+Each defaults to None, so that a run file can show through, and the options themselves check the values.
+"""
+
+import inspect
+import types
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
-from tts_jax.options import DEFAULT_MODEL
+from tts_jax.options import Options
 
-
-def given(context: typer.Context) -> dict[str, Any]:
-    return {name: value for name, value in context.params.items() if value not in (None, (), [])}
-
-
-def _in_panel(panel: str) -> Any:
-    def flag(description: str, *names: str, default: str | bool = False, envvar: str | None = None) -> Any:
-        return typer.Option(
-            *names, help=description, show_default=default, envvar=envvar, rich_help_panel=panel
-        )
-
-    return flag
+_POSITIONAL = "prompt"
+_VALUES = {int: "N", float: "X", Path: "FILE", str: "TEXT"}
 
 
-io, models, sampling, speculation, training, hosts, server = map(
-    _in_panel,
-    ("Input and output", "Models", "Sampling", "Speculation", "Training", "Several hosts", "Server"),
-)
-MODELS_OWN, _DEVICE, _PLANNED = "the model's", "by device", "the planner's"
+def of(
+    *groups: type[Options],
+    only: Collection[str] | None = None,
+    without: Collection[str] = (),
+    **reworded: FieldInfo,
+) -> list[inspect.Parameter]:
+    """The parameters that typer makes flags of. Those `reworded` have another help in this command."""
+    fields = {field.alias or name: field for group in groups for name, field in group.model_fields.items()}
+    if only is not None:
+        fields = {name: fields[name] for name in (*only, *reworded)}
+    return [
+        _parameter(name, field, wording)
+        for name, field in fields.items()
+        if name not in without and (wording := reworded.get(name, field)).description
+    ]
 
-PromptField = Annotated[str | None, io("The field of each record that holds its prompt.")]
-Config = Annotated[Path | None, io("A TOML run file. Flags override it.")]
-System = Annotated[str | None, io("A system prompt.")]
-Thinking = Annotated[bool | None, io("Switch a reasoning model's thinking on or off.")]
-Json = Annotated[bool | None, io("Print JSON lines in place of text.")]
-Logprobs = Annotated[bool | None, io("Add each token's log-probability to them.")]
 
-Model = Annotated[
-    str | None, models("A Hub id, with optional @revision, or a folder.", default=DEFAULT_MODEL)
-]
-Drafter = Annotated[str | None, models("A Hub id, a folder, mtp, ngram, none or auto.", default="auto")]
-GenerationConfig = Annotated[
-    str | None, models("What to obey of generation_config.json: all or sampling.", default="all")
-]
-Dtype = Annotated[str | None, models("float32 or bfloat16.", default=_DEVICE)]
-Quantize = Annotated[str | None, models("int8. It changes the output a little.", default="off")]
-Int8Drafter = Annotated[bool | None, models("Quantise the drafter, which cannot change it.", default=_DEVICE)]
-Mesh = Annotated[str | None, models("Such as tensor=4,expert=2 or data=8.", default="all devices")]
-BatchSize = Annotated[int | None, models("The most prompts decoded at once.", default="what fits and pays")]
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value not in (None, (), [])}
 
-Temperature = Annotated[float | None, sampling("0 is greedy.", default="the model's, else 0.7")]
-TopK = Annotated[int | None, sampling("0 is off.", default=MODELS_OWN)]
-TopP = Annotated[float | None, sampling("1 is off.", default=MODELS_OWN)]
-MinP = Annotated[float | None, sampling("0 is off.", default=MODELS_OWN)]
-RepetitionPenalty = Annotated[float | None, sampling("1 is off.", default=MODELS_OWN)]
-PresencePenalty = Annotated[float | None, sampling("0 is off.", default=MODELS_OWN)]
-Seed = Annotated[int | None, sampling("Repeats a run.", default="random")]
-MaxTokens = Annotated[int | None, sampling("The longest answer.", default="the model's, else 32768")]
-Stop = Annotated[list[str] | None, sampling("End the answer before this text. Repeats.")]
-IgnoreEos = Annotated[bool | None, sampling("Go on past end tokens.")]
 
-Verify = Annotated[
-    str | None, speculation("spectr-gbv, balanced, coupled, token, spectr or gbv.", default="spectr-gbv")
-]
-Drafts = Annotated[int | None, speculation("K, drafts per round.", default=_PLANNED)]
-DraftLength = Annotated[int | None, speculation("L, tokens per draft.", default=_PLANNED)]
-Stride = Annotated[int | None, speculation("S, rounds per update.", default=_PLANNED)]
-Adapt = Annotated[str | None, speculation("Train the drafter: auto, on or off.", default="auto")]
-AdaptScope = Annotated[str | None, speculation("One adapter per run or per request.", default="run")]
-LearningRate = Annotated[float | None, speculation("Adam's step size.", default="by drafter")]
-Adapter = Annotated[Path | None, speculation("Start from a saved adapter.")]
-SaveAdapter = Annotated[Path | None, speculation("Save what was learned to a new folder.")]
+def _parameter(name: str, field: FieldInfo, wording: FieldInfo) -> inspect.Parameter:
+    words: Any = wording.json_schema_extra
+    kind, sentences = _bare(field.annotation), [f"{wording.description}"]
+    choices, repeats = get_args(kind) if get_origin(kind) is Literal else (), get_origin(kind) is tuple
+    kind = _bare(get_args(kind)[0]) if repeats else kind
+    kind = kind if kind is bool or kind in _VALUES else str
 
-Distributed = Annotated[bool | None, hosts("Join the other hosts of a TPU slice or a Slurm job.")]
-Coordinator = Annotated[str | None, hosts("Elsewhere: HOST:PORT of process 0.")]
-Processes = Annotated[int | None, hosts("How many there are.")]
-ProcessId = Annotated[int | None, hosts("This one's number, from 0.")]
+    if choices[1:]:
+        sentences.append(f"One of {', '.join(choices[:-1])} or {choices[-1]}.")
+    if repeats:
+        sentences.append("May be given several times.")
+    if field.is_required():
+        sentences.append("[required]")
+    elif default := words["unset"] or _in_words(field.default):
+        sentences.append(f"[default: {default}]")
+
+    if kind is bool:
+        # The help shows the negative form only where it can change something.
+        value = "" if field.default is False else "[no-]"
+    else:
+        value = words["value"] or ("NAME" if choices[1:] else "".join(choices)) or _VALUES[kind]
+    shown: dict[str, Any] = {"help": " ".join(sentences), "rich_help_panel": words["section"]}
+    if name == _POSITIONAL:
+        flag = typer.Argument(metavar=name.upper(), **shown)
+    else:
+        variable = words["unset"][1:] if words["unset"].startswith("$") else None
+        flag = typer.Option(metavar=value, envvar=variable, autocompletion=_offering(choices), **shown)
+    annotation = Annotated[(list[kind] if repeats else kind) | None, flag]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _bare(annotation: Any) -> Any:
+    """Without its constraints. Of a union, only the first member can be typed."""
+    while get_origin(annotation) in (Annotated, Union, types.UnionType):
+        annotation = get_args(annotation)[0]
+    return annotation
+
+
+def _in_words(default: Any) -> str:
+    return (
+        "on"
+        if default is True
+        else ""
+        if default is None or default is False or default == ()
+        else str(default)
+    )
+
+
+def _offering(choices: tuple[str, ...]) -> Any:
+    return (lambda: [*choices]) if choices else None

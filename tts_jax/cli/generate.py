@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tts_jax.cli import cluster, summary
+from tts_jax.cli import adapter, cluster, summary
 from tts_jax.cli.run_file import CommandOptions, RunOptions, require_new, resolve
+from tts_jax.cli.status import Count
 from tts_jax.cli.terminal import Terminal
 from tts_jax.errors import InputError
 from tts_jax.jobs import version1
@@ -36,7 +37,7 @@ def run(flags: Mapping[str, Any]) -> None:
         # Importing JAX takes seconds, so it waits until the options and the prompts are known to be good.
         from tts_jax.api import Engine
 
-        engine = Engine(options.engine, terminal.progress)
+        engine = Engine(options.engine, terminal.status.task)
         requests = engine.prepare(job.records, options.generation, options.command.samples)
         terminal.note(summary.opening_line(requests[0], engine))
         if options.command.output:
@@ -53,8 +54,7 @@ def run(flags: Mapping[str, Any]) -> None:
                 terminal.note(f"The run was cut short, so no adapter was saved to {saved}")
             raise
         if requests and saved:
-            engine.save_adapter(saved)
-            terminal.note(f"Saved the adapter to {saved}")
+            adapter.save(engine, saved, terminal)
         if job.results is not None:
             job.results.sort()
         if saved and not requests:
@@ -83,14 +83,16 @@ class _Job:
             self.results = ResultsFile(command.output, self._stack)
             options = RunOptions(*self.results.restored(options.engine, options.generation), command)
         version = self.results.version if self.results else FORMAT_VERSION
-        self.records = _read_records(command, version1.reader(version))
+        records = _read_records(command, version1.reader(version))
         if version == 1:
             self._terminal.note(f"{command.output} has format 1, so its prompts are read as in tts-jax 0.1.0")
-            self.records = version1.marked(self.records)
+            records = version1.marked(records)
+        self.records = records[: command.limit]
         turns = sum(1 + len(record.later_turns) for record in self.records)
         limits.check_answers(turns * command.samples, f"{turns} prompts with --samples {command.samples}")
         options = options._replace(generation=options.generation.seeded())
-        self.run = describe_run(self.records, command.samples, options.generation.seed)
+        # The whole file is described, so that a run can be resumed with another limit.
+        self.run = describe_run(records, command.samples, options.generation.seed)
         if self.results:
             self.results.require_same(self.run)
         return options
@@ -124,14 +126,21 @@ def _answer(
     streams = not (command.prints_json or command.output)
     left = sum(each.turns_left for each in requests)
     totals = summary.Totals()
+    prints = streams or command.prints_json
+    counter = terminal.status.counter(
+        Count(left, "answers", engine.batch_size), draws=terminal.writes_to_file or not prints
+    )
+    # Answers that appear in the terminal show the progress themselves.
+    counts = left > 1 and not (prints and terminal.shows_text)
 
-    with terminal.counter(left, "answers", prints=streams or command.prints_json) as count:
+    with terminal.answering(), counter if counts else contextlib.nullcontext() as count:
 
         def on_result(result: "Result") -> None:
             if job.results is not None:
                 job.results.add(job.line(result))
             totals.add(result.stats)
-            count(totals.speed(running.decode_seconds))
+            if count:
+                count(totals.speed(running.decode_seconds))
 
         for event in in_order(engine.scheduler.follow(running), on_result):
             if isinstance(event, str):
@@ -139,9 +148,9 @@ def _answer(
                 continue
             left, errors = left - 1, errors + bool(event.error)
             if command.prints_json:
-                terminal.write(json.dumps(job.line(event)) + "\n")
+                terminal.end(json.dumps(job.line(event)))
             elif streams:
-                terminal.write("\n\n" if left else "\n")
+                terminal.end("\n" if left else "")
             if event.error:
                 terminal.note(f"error: record {event.id}, turn {event.turn}: {event.error}")
     terminal.note(totals.closing_line(running.decode_seconds, time.perf_counter() - started))
@@ -160,7 +169,7 @@ def _read_records(command: CommandOptions, read: Callable[[Path, str | None], li
     if sum(each is not None for each in (command.prompt, command.prompts, command.dataset)) != 1:
         raise InputError("give one of a prompt, - for standard input, --prompts FILE or --dataset NAME")
     if command.dataset is not None:
-        if not (records := read_set(command.dataset)):
+        if not (records := read_set(command.dataset, command.limit)):
             raise InputError(f"the dataset {command.dataset} holds no prompts")
         return records
     if command.prompts:

@@ -24,7 +24,7 @@ def run(flags: Mapping[str, Any]) -> None:
     own = validated(PlanOptions, {key: flags[key] for key in flags.keys() & PlanOptions.model_fields.keys()})
     options = resolve({key: value for key, value in flags.items() if key not in PlanOptions.model_fields})
     report = _report(options.engine, own)
-    Terminal().write((json.dumps(report) if options.command.prints_json else _as_text(report)) + "\n")
+    Terminal().end(json.dumps(report) if options.command.prints_json else _as_text(report))
 
 
 def _report(options: EngineOptions, own: PlanOptions) -> dict[str, Any]:

@@ -8,34 +8,61 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
+from tts_jax import spellings
 from tts_jax.errors import InputError, naming, validated
 from tts_jax.jobs import formats
-from tts_jax.options import DistillOptions, EngineOptions, GenerationOptions, Options
+from tts_jax.options import (
+    PROMPT_FIELD,
+    DistillOptions,
+    EngineOptions,
+    GenerationOptions,
+    Options,
+    SamplingOptions,
+    Section,
+)
 from tts_jax.text import limits
 
+# The other generation options, which a run file may have, are for each request to give.
+SERVER_DEFAULTS = {*SamplingOptions.model_fields, "max_tokens", "thinking"}
+
 _LONGEST_RUN_FILE = 2**22
+_JSON_FILES, _ONLY_IN_RESULTS = ("json_schema", "tools"), ("logprobs", "top_logprobs", "echo")
 # The parser's memory grows as the square of the parts of a dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){100}""")
+
+
+class RunFileOption(Options, frozen=True):
+    config: Path | None = Section.FILES("A TOML run file of options. Flags override it.")
 
 
 class CommandOptions(Options, frozen=True):
     """The options that only the command line has."""
 
-    prompt: str | None = None
-    prompts: Path | None = None
-    dataset: str | None = None
-    prompt_field: str | None = None
-    samples: int = Field(1, ge=1, le=100_000)
-    prints_json: bool = Field(False, alias="json")
-    output: Path | None = None
-    resume: bool = False
-    save_adapter: Path | None = None
-    distributed: bool = False
-    coordinator: str | None = Field(None, pattern=r"^.+:\d+$")
-    processes: int | None = Field(None, ge=1)
-    process_id: int | None = Field(None, ge=0)
+    prompt: str | None = Section.FILES("The prompt, or - for standard input.")
+    prompts: Path | None = Section.FILES(
+        "JSON, JSON Lines, CSV, TSV, Excel, Parquet or text; - is standard input."
+    )
+    dataset: str | None = Section.FILES("A named set of prompts, such as gsm8k.", value="NAME")
+    prompt_field: str | None = Section.FILES(PROMPT_FIELD, value="NAME")
+    limit: int | None = Section.FILES("Answer only the first N records.", unset="all", ge=1, le=2**31)
+    samples: int = Section.SAMPLING("Answers to each prompt.", 1, ge=1, le=100_000)
+    prints_json: bool = Section.FILES(
+        "Print each result as a line of JSON, in place of text.", False, alias="json"
+    )
+    output: Path | None = Section.FILES("Write the results to a new file, as lines of JSON.")
+    resume: bool = Section.FILES("Go on with --output, if it exists.", False)
+    load: Path | None = Section.FILES("Go on with a conversation that /save wrote.")
+    save_adapter: Path | None = Section.SPECULATION(
+        "Save what the drafter learns to a new folder.", value="DIR"
+    )
+    distributed: bool = Section.HOSTS("Join the other hosts of a TPU slice or a Slurm job.", False)
+    coordinator: str | None = Section.HOSTS(
+        "The address of process 0, on any other cluster.", value="HOST:PORT", pattern=r"^.+:\d+$"
+    )
+    processes: int | None = Section.HOSTS("How many processes there are.", ge=1)
+    process_id: int | None = Section.HOSTS("This process's number, from 0.", ge=0)
 
     @model_validator(mode="after")
     def _go_together(self) -> Self:
@@ -76,8 +103,9 @@ def resolve(flags: Mapping[str, Any]) -> RunOptions:
     with naming(f"with {flags['config']}" if "config" in flags else None):
         engine, generation = share_of(EngineOptions), share_of(GenerationOptions)
         command = share_of(CommandOptions)
-    if generation.logprobs and not (command.prints_json or command.output):
-        raise InputError("--logprobs needs --json or --output")
+    for name in _ONLY_IN_RESULTS:
+        if getattr(generation, name) and not (command.prints_json or command.output):
+            raise InputError(f"--{name.replace('_', '-')} needs --json or --output")
     if command.save_adapter:
         if engine.adapt == "off" or engine.adapt_scope == "request":
             raise InputError("--save-adapter cannot go with --adapt off or --adapt-scope request")
@@ -103,11 +131,26 @@ def over_run_file(
     given = dict(flags)
     stored = _read_toml(Path(given.pop("config")), keys) if "config" in given else {}
     replaced = alternatives if given.keys() & alternatives else ()
-    return {key: value for key, value in stored.items() if key not in replaced} | given
+    merged = {key: value for key, value in stored.items() if key not in replaced} | given
+    return merged | {key: _json_text(merged[key]) for key in _JSON_FILES if isinstance(merged.get(key), str)}
 
 
 def read_text(path: Path) -> str:
     return formats.decoded(formats.read_bytes(path), formats.name_of(path), [])
+
+
+def _json_text(given: str) -> str:
+    """That of the file of this name, unless the name is JSON itself."""
+    if given.lstrip().startswith(("{", "[")) and not os.path.lexists(given):
+        return given
+    text = read_text(Path(given))
+    try:
+        if len(text) > _LONGEST_RUN_FILE:
+            raise ValueError(f"it is over the limit of {_LONGEST_RUN_FILE:,} characters")
+        limits.check_nesting(spellings.from_json(text))
+    except ValueError as error:
+        raise InputError(f"{given}: {error}") from None
+    return text
 
 
 def _read_toml(path: Path, keys: set[str]) -> dict[str, Any]:

@@ -6,16 +6,14 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tts_jax.cli import cluster, run_file
+from tts_jax.cli import adapter, cluster, run_file
 from tts_jax.cli.terminal import Terminal
 from tts_jax.errors import validated
 from tts_jax.jobs.prompts import Record
-from tts_jax.options import GenerationOptions, SamplingOptions, ServerOptions
+from tts_jax.options import GenerationOptions, ServerOptions
 from tts_jax.server.gate import Gate
 from tts_jax.server.listener import Listener
 
-# The other generation options, which a run file may have, are for each request to give.
-_DEFAULTS = {*SamplingOptions.model_fields, "max_tokens", "thinking"}
 _OBJECTS_BETWEEN_COLLECTIONS = 2000  # Python's default, which the commands raise for a quick start.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -25,11 +23,11 @@ def run(flags: Mapping[str, Any]) -> None:
     given = run_file.over_run_file(flags, run_file.KEYS | own)
     server = validated(ServerOptions, {key: given.pop(key) for key in own & given.keys()})
     engine_options, generation, command = run_file.resolve(given)
-    defaults = GenerationOptions(**generation.model_dump(include=_DEFAULTS))
+    defaults = GenerationOptions(**generation.model_dump(include=run_file.SERVER_DEFAULTS))
 
     with cluster.joined(command) as leads, contextlib.ExitStack() as stack:
         terminal, gate, saved = Terminal(silent=not leads), Gate(server), command.save_adapter
-        if ignored := sorted(generation.model_fields_set - _DEFAULTS):
+        if ignored := sorted(generation.model_fields_set - run_file.SERVER_DEFAULTS):
             terminal.note(f"Each request gives its own {', '.join(ignored)}, so the run file's are ignored")
         if leads and saved:
             run_file.require_new(saved, "remove it")
@@ -42,7 +40,7 @@ def run(flags: Mapping[str, Any]) -> None:
         from tts_jax.server.backend import Backend
         from tts_jax.server.service import Service
 
-        engine = Engine(engine_options, terminal.progress)
+        engine = Engine(engine_options, terminal.status.task)
         # Defaults that no request could be answered with are refused now.
         engine.requests.make(Record("Hello"), 0, defaults.seeded())
         engine.warm_up()
@@ -53,8 +51,7 @@ def run(flags: Mapping[str, Any]) -> None:
         terminal.note(f"Serving {engine.options.model}, with the drafter {engine.drafter_name}, at {url}/v1")
         service.run()
         if saved:
-            engine.save_adapter(saved)
-            terminal.note(f"Saved the adapter to {saved}")
+            adapter.save(engine, saved, terminal)
 
 
 def _settle_garbage_collection() -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from tts_jax.options import SamplingOptions
+from tts_jax.options import EngineOptions, SamplingOptions
 
 if TYPE_CHECKING:
     from tts_jax.api import Engine
@@ -12,16 +12,28 @@ if TYPE_CHECKING:
 
 
 def opening_line(request: "Request", engine: "Engine") -> str:
+    from tts_jax.loading import defaults
+
     settings = request.settings
-    sampling = ", ".join(f"{name} {settings[name]:g}" for name in SamplingOptions.model_fields)
-    drafter = settings["drafter"]
-    if drafter != "none":
-        shape = f"K {settings['drafts'] or 'planned'}, L {settings['draft_length'] or 'planned'}"
-        training = {True: "adapting", False: "frozen", None: "adapting while that pays"}[settings["adapt"]]
-        drafter += f" ({settings['verify']}, {shape}, {training})"
+    sampling = ", ".join(
+        f"{name} {settings[name]:g}"
+        for name in SamplingOptions.model_fields
+        if name == "temperature" or settings.get(name) != defaults.SAMPLING.get(name)
+    )
+    drafter = "no drafter" if settings["drafter"] == "none" else f"drafter {settings['drafter']}"
+    if settings["drafter"] != "none":
+        drafts, length = settings["drafts"], settings["draft_length"]
+        details = [
+            drafts and f"{drafts} draft{'s' * (drafts > 1)} a round",
+            length and f"drafts of length {length}",
+            settings["verify"] != EngineOptions.model_fields["verify"].default
+            and f"rule {settings['verify']}",
+            {True: "learning", False: "", None: "learning while that saves time"}[settings["adapt"]],
+        ]
+        drafter += f" ({', '.join(filter(None, details))})" if any(details) else ""
     template = ", no chat template" if settings["raw"] else ""
     mesh = f" on {engine.budget.shape}" if engine.mesh else ""
-    models = f"{settings['model']} in {settings['quantize'] or settings['dtype']}{mesh}, drafter {drafter}"
+    models = f"{settings['model']} in {settings['quantize'] or settings['dtype']}{mesh}, {drafter}"
     cap = f"up to {request.max_tokens} tokens"
     own = " (for the first record)" if request.record.options else ""
     return f"{models}\n{sampling}, seed {request.terms.options.seed}, {cap}{template}{own}"

@@ -1,37 +1,45 @@
 """What the user sees: text on standard output, and all else on standard error."""
 
 import contextlib
-import datetime
-import functools
 import io
-import itertools
 import logging
 import os
+import stat
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import rich.console
-import rich.progress
 import typer
 
+from tts_jax.cli.status import Status
 from tts_jax.errors import Error, NumericalError
-from tts_jax.system.progress import Advance
 from tts_jax.text.controls import inert
 
-_SECONDS_BETWEEN_LINES = 30
-
-# Makes sure that there is a line below, saves the cursor and moves there; and undoes that.
-_OPEN_LINE_BELOW, _CLOSE_LINE_BELOW = "\x1bD\x1bM\x1b7\x1bE", "\x1b8\x1b[J"
-
-
-def note(message: str) -> None:
-    print(inert(message), file=sys.stderr, flush=True)
+_DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
 
 
 class _Notes(logging.Handler):
+    """The lines of standard error. While an answer is being written, they are `held` until its end."""
+
+    held: list[str] | None = None
+
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
+
+
+_notes = _Notes()
+
+
+def note(message: str) -> None:
+    if _notes.held is None:
+        print(inert(message), file=sys.stderr, flush=True)
+    else:
+        _notes.held.append(message)
+
+
+def _release_notes() -> None:
+    held, _notes.held = _notes.held, None
+    for message in held or ():
+        note(message)
 
 
 @contextlib.contextmanager
@@ -39,7 +47,7 @@ def _logging_as_notes() -> Iterator[None]:
     """Orbax gives the root logger a handler, which would print each note again."""
     log = logging.getLogger("tts_jax")
     before = log.handlers, log.propagate, log.level
-    log.handlers, log.propagate = [_Notes()], False
+    log.handlers, log.propagate = [_notes], False
     log.setLevel(logging.INFO)
     try:
         yield
@@ -79,15 +87,20 @@ def reporting_errors() -> Iterator[None]:
 
 
 class Terminal:
-    """Keeps progress from overwriting a line of text that is still being streamed.
+    """Keeps all else out of the middle of an answer.
 
     A `silent` one, for a process that does not lead, shows nothing.
+
+    Attributes:
+        shows_text: Whether standard output is a terminal.
+        writes_to_file: Whether it is a plain file, so that no other program can be showing it.
     """
 
     def __init__(self, silent: bool = False) -> None:
-        self._console = rich.console.Console(stderr=True)
-        self._silent, self._mid_line = silent, False
-        self._bars: rich.progress.Progress | None = None
+        self._silent, self.shows_text, self.writes_to_file = silent, sys.stdout.isatty(), False
+        with contextlib.suppress(OSError):
+            self.writes_to_file = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+        self.status = Status(self.note, lambda: not silent and (_notes.held is None or self.writes_to_file))
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
 
@@ -95,62 +108,26 @@ class Terminal:
         if not self._silent:
             note(message)
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, dim: bool = False) -> None:
+        """Adds to the answer, which lasts until `end`."""
         if text and not self._silent:
-            visible = sys.stdout.isatty()
-            print(inert(text) if visible else text, end="", flush=True)
-            self._mid_line = visible and not text.endswith("\n")
+            _notes.held = _notes.held or []
+            shown = inert(text) if self.shows_text else text
+            print(_DIM + shown + _NORMAL if dim else shown, end="", flush=True)
+
+    def end(self, text: str = "") -> None:
+        """Ends the answer with `text` and a line break."""
+        try:
+            self.write(text + "\n")
+        finally:
+            _release_notes()
 
     @contextlib.contextmanager
-    def progress(self, description: str) -> Iterator[Advance]:
-        if self._silent or not self._console.is_terminal:
-            self.note(description)
-            yield lambda fraction: None
-        elif self._mid_line:
-            print(_OPEN_LINE_BELOW + inert(description), end="", file=sys.stderr, flush=True)
-            yield lambda fraction: None
-            print(_CLOSE_LINE_BELOW, end="", file=sys.stderr, flush=True)
-        else:
-            with self._bar(description) as update:
-                yield lambda fraction: update(total=1, advance=fraction)
-
-    @contextlib.contextmanager
-    def counter(self, total: int, noun: str, prints: bool) -> Iterator[Callable[[str], None]]:
-        """Yields a function that counts one more, with a remark. A log gets a line now and then."""
-        started = shown = time.monotonic()
-        done = itertools.count(1)
-        hidden = self._silent or total == 1 or (prints and sys.stdout.isatty())
-        with contextlib.ExitStack() as stack:
-            draws = self._console.is_terminal and not hidden
-            update = stack.enter_context(self._bar(f"0/{total} {noun}")) if draws else None
-
-            def count(remark: str) -> None:
-                nonlocal shown
-                number, now = next(done), time.monotonic()
-                left = datetime.timedelta(seconds=round((now - started) * (total - number) / number))
-                line = f"{number}/{total} {noun}, {remark}, {left} left"
-                if update:
-                    update(description=line, total=total, completed=number)
-                elif not hidden and (number == 1 or now - shown > _SECONDS_BETWEEN_LINES):
-                    self.note(line)
-                    shown = now
-
-            yield count
-
-    @contextlib.contextmanager
-    def _bar(self, description: str) -> Iterator[Callable[..., None]]:
-        with contextlib.ExitStack() as stack:
-            if self._bars is None:
-                columns = (
-                    rich.progress.TextColumn("{task.description}", markup=False),
-                    rich.progress.BarColumn(),
-                    rich.progress.TimeElapsedColumn(),
-                )
-                bars = rich.progress.Progress(
-                    *columns, console=self._console, transient=True, redirect_stdout=False
-                )
-                self._bars = stack.enter_context(bars)
-                stack.callback(setattr, self, "_bars", None)
-            task = self._bars.add_task(inert(description), total=None)
-            stack.callback(self._bars.remove_task, task)
-            yield functools.partial(self._bars.update, task)
+    def answering(self) -> Iterator[None]:
+        """Ends an answer that is cut short, so that the next line starts afresh."""
+        try:
+            yield
+        finally:
+            if _notes.held is not None:
+                with contextlib.suppress(OSError):
+                    self.end()

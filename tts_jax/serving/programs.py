@@ -103,7 +103,7 @@ class Programs:
             if signature not in started:
                 if not started:
                     stack.enter_context(self.off_the_clock())
-                    stack.enter_context(self.progress("Compiling"))
+                    stack.enter_context(self.progress("Compiling for this machine"))
                 results, finish = (self._stored and self._stored.load(signature)) or self._begin(call)
                 started[signature] = results, threads.submit(finish)
             return started[signature][0]
