@@ -20,6 +20,7 @@ _PROMPT_FIELDS = (
     ("turns", "conversations", "instruction", "question", "problem"),
     ("conversation",),
     ("text",),
+    ("prompt_token_ids", "input_ids"),
 )
 _LISTS = ("messages", "turns", "conversations", "conversation")
 _MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*(['"])(role|content|from)\1""")
@@ -27,6 +28,7 @@ _OPTIONS = {name: name for name in GenerationOptions.model_fields} | {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
     "system_prompt": "system",
+    "response_format": "json_schema",
 }
 _HOTTEST = 2
 
@@ -98,6 +100,11 @@ def read_prompts(
     return records
 
 
+def record_of(fields: dict[str, Any], origin: str | None) -> Record:
+    """One that is not from a file."""
+    return _record(fields, _PROMPT_FIELDS, None, origin, collections.defaultdict(dict))
+
+
 def prompt_column(row: Mapping[str, Any], ranks: Sequence[Sequence[str]]) -> str:
     for rank in ranks:
         if present := [column for column in row if folded(column) in rank]:
@@ -110,7 +117,11 @@ def prompt_column(row: Mapping[str, Any], ranks: Sequence[Sequence[str]]) -> str
 
 
 def _record(
-    row: Any, ranks: Sequence[Sequence[str]], field: str | None, origin: str, uses: dict[str, dict[str, None]]
+    row: Any,
+    ranks: Sequence[Sequence[str]],
+    field: str | None,
+    origin: str | None,
+    uses: dict[str, dict[str, None]],
 ) -> Record:
     """`uses` gains the fields that served each purpose."""
     match row:
@@ -146,7 +157,9 @@ def _record(
         raise InputError(f"its {column!r} is empty")
     if isinstance(prompt, list) and prompt and all(isinstance(turn, str) for turn in prompt):
         prompt, *later_turns = prompt
-    if not isinstance(prompt, str):
+    if messages.are_ids(prompt):
+        prompt = messages.TokenIds(prompt)
+    elif not isinstance(prompt, str):
         prompt, given = messages.standard(prompt), {"continue_final_message": take("continue_final_message")}
         if not validated(_Continuation, given).continue_final_message:
             replies = messages.hold_out(prompt)
@@ -164,7 +177,7 @@ def _record(
     own_id, options = take("id", "id from"), {}
     for name in spellings:
         if (option := _OPTIONS.get(name)) and option not in options and (value := take(name)) is not None:
-            options[option] = _option(option, spellings[name], value)
+            options[option] = _option(name if name == "response_format" else option, spellings[name], value)
     uses["only copies"] |= dict.fromkeys(each for each in row if each not in uses["prompt from"])
     if replies:
         key = next(key for n in range(len(row) + 1) if (key := "reference" + "_reply" * n) not in row)
@@ -186,7 +199,8 @@ def _option(name: str, column: str, value: Any) -> Any:
             raise InputError(f"{name} {value} is ambiguous; write it with digits alone")
         elif name in SamplingOptions.model_fields and isinstance(value, str):
             value = value.replace(",", ".")
-        value = getattr(validated(GenerationOptions, {name: value}), name)
+        # The cap can be 0 under echo, which the whole run may have.
+        value = getattr(validated(GenerationOptions, {"echo": True, name: value}), _OPTIONS[name])
         if name == "temperature" and value > _HOTTEST:
             raise InputError(f"temperature cannot be {value:g} in a record, where the limit is {_HOTTEST}")
     except InputError as error:

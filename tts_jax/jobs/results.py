@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 """Version 1 has the same lines, but its prompts were read in another way, and it has no `checkpoints`."""
 
+RARE_SETTINGS = {
+    *("chat_template_kwargs", "top_logprobs", "echo", "logit_bias"),
+    *("json_schema", "regex", "tools", "tool_choice", "parallel_tool_calls"),
+}
+"""A result has these among its settings only if they were given."""
+
 _LINE_START = b'{"id": '
 # Where these are left to the planner, a file may hold what it started from on another machine.
 _PLANNED = ("drafts", "draft_length", "nodes")
@@ -223,9 +229,10 @@ class ResultsFile:
 
     def _require_equal(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
         changed = [
-            f"{key} {stored.get(key)!r}, not {x!r}"
-            for key, x in current.items()
+            f"{key} {stored.get(key)!r:.200}, not {x!r:.200}"
+            for key, x in (dict.fromkeys(stored.keys() & RARE_SETTINGS) | current).items()
             if stored.get(key) != x and not (x is None and key in _PLANNED)
+            if key in stored or x  # A setting that a file is too old to have was off.
         ]
         if changed:
             raise InputError(

@@ -8,28 +8,24 @@ import pydantic
 from pydantic import AliasChoices, Field, StrictInt
 
 from tts_jax.errors import InputError, validated
-from tts_jax.options import GenerationOptions, SamplingOptions, Strings
+from tts_jax.options import MAX_TOP_LOGPROBS, GenerationOptions, SamplingOptions, Strings
 from tts_jax.server import limits
-from tts_jax.text.tokenizer import Prompt, TokenIds
+from tts_jax.text.messages import TokenIds, are_ids
+from tts_jax.text.tokenizer import Prompt
 
 _TOKENS_OF_A_COMPLETION = 16  # The default of OpenAI and of vLLM.
 
+# These are passed on as they come, for `GenerationOptions` to check.
+_OPTIONS = (*SamplingOptions.model_fields, "logit_bias", "response_format", "json_schema", "regex")
+
 # Fields that would change the reply and are not implemented, with the values that change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "top_logprobs": (0,),
-    "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
-    "tool_choice": ("auto", "none"),
     "function_call": ("auto", "none"),
-    "response_format": ({"type": "text"},),
+    "functions": ([],),
     "reasoning_effort": (),
     # vLLM's own.
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
     "prompt_logprobs": (),
@@ -65,8 +61,11 @@ class _StreamOptions(Body, frozen=True):
     include_usage: bool = False
 
 
-class _TemplateArguments(Body, frozen=True, extra="forbid"):
-    enable_thinking: bool | None = None
+class _StructuredOutputs(Body, frozen=True, extra="forbid"):
+    """vLLM's form."""
+
+    json_schema: Any = Field(default=None, alias="json")
+    regex: Any = None
 
 
 class Generation(Body, abc.ABC, frozen=True, extra="allow"):
@@ -80,6 +79,9 @@ class Generation(Body, abc.ABC, frozen=True, extra="allow"):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     cache_salt: str | None = Field(default=None, min_length=1, max_length=limits.LONGEST_SALT)
+    structured_outputs: _StructuredOutputs = _StructuredOutputs()
+    guided_json: Any = None
+    guided_regex: Any = None
 
     @property
     @abc.abstractmethod
@@ -92,7 +94,9 @@ class Generation(Body, abc.ABC, frozen=True, extra="allow"):
         """The request's settings, laid over the server's."""
         extra = self.model_extra or {}
         given = self.model_dump(include={"max_tokens", "stop", "ignore_eos"}, exclude_unset=True)
-        given |= {name: extra[name] for name in SamplingOptions.model_fields if name in extra}
+        given |= {"json_schema": self.guided_json, "regex": self.guided_regex}
+        given |= self.structured_outputs.model_dump(exclude_none=True)
+        given |= {name: extra[name] for name in _OPTIONS if name in extra}
         if self.seed is not None:
             given["seed"] = self.seed % 2**64
         return validated(GenerationOptions, defaults.model_dump() | self._options_of_route(defaults) | given)
@@ -120,7 +124,11 @@ class Generation(Body, abc.ABC, frozen=True, extra="allow"):
 class Chat(Generation, frozen=True):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
-    chat_template_kwargs: _TemplateArguments = _TemplateArguments()
+    top_logprobs: Any = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: Any = None
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -128,35 +136,40 @@ class Chat(Generation, frozen=True):
         return [[{"reasoning_content": message.get("reasoning"), **message} for message in self.messages]]
 
     def _options_of_route(self, defaults: GenerationOptions) -> dict[str, Any]:
-        thinking = self.chat_template_kwargs.enable_thinking
-        return {"logprobs": self.logprobs, "thinking": defaults.thinking if thinking is None else thinking}
+        if (self.model_extra or {}).get("echo"):
+            raise InputError("echo is for /v1/completions")
+        names = {"logprobs", "top_logprobs", "tools", "tool_choice", "parallel_tool_calls"}
+        variables = (defaults.chat_template_kwargs or {}) | self.chat_template_kwargs
+        thinking = variables.pop("enable_thinking", None)
+        return self.model_dump(include=names, exclude_none=True) | {
+            "thinking": defaults.thinking if thinking is None else thinking,
+            "chat_template_kwargs": variables or None,
+        }
 
 
 def _each_prompt(given: Any) -> list[Prompt]:
-    def are_ids(value: Any) -> bool:
-        return isinstance(value, list) and all(type(each) is int for each in value)
-
-    prompts = given if isinstance(given, list) and not are_ids(given) else [given]
-    if not all(isinstance(prompt, str) or are_ids(prompt) for prompt in prompts):
+    prompts = given if isinstance(given, list) and given and not are_ids(given) else [given]
+    if not all(isinstance(prompt, str) or are_ids(prompt) or prompt == [] for prompt in prompts):
         raise InputError("prompt must be text, a list of token ids, or a list of either")
     return [prompt if isinstance(prompt, str) else TokenIds(prompt) for prompt in prompts]
 
 
 class Completion(Generation, frozen=True):
     prompt: Annotated[list[Prompt], pydantic.PlainValidator(_each_prompt)]
-    logprobs: int | None = None
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
 
     @property
     def prompts(self) -> list[Prompt]:
         return self.prompt
 
-    @pydantic.field_validator("logprobs")
-    @classmethod
-    def _no_alternatives(cls, count: int) -> int:
-        if count:
-            raise ValueError("logprobs must be 0, which gives those of the generated tokens and no others")
-        return count
-
     def _options_of_route(self, defaults: GenerationOptions) -> dict[str, Any]:
-        cap = defaults.max_tokens or _TOKENS_OF_A_COMPLETION
-        return {"logprobs": self.logprobs is not None, "raw": True, "thinking": None, "max_tokens": cap}
+        return {
+            "logprobs": self.logprobs is not None,
+            "top_logprobs": self.logprobs or 0,
+            "echo": self.echo,
+            "raw": True,
+            "thinking": None,
+            "chat_template_kwargs": None,
+            "max_tokens": defaults.max_tokens or _TOKENS_OF_A_COMPLETION,
+        }

@@ -35,7 +35,7 @@ class Completions:
         self, http: HttpRequest, send: Send, body: bodies.Generation, requests: list[Request], arrival: float
     ) -> None:
         backend = self._backend
-        reply = self._reply(backend.model, backend.spell)
+        reply = self._reply(backend.model, backend.spell, backend.engine.tokenizer.detokenize)
         with backend.service.submitted(requests, body.cache_salt) as events:
             recorded = self._recorded(events, reply, arrival)
             if body.stream:

@@ -8,7 +8,6 @@ import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
-from tts_jax.errors import NumericalError
 from tts_jax.server import failures
 from tts_jax.serving.request import Request
 from tts_jax.serving.scheduler import Scheduler
@@ -139,8 +138,9 @@ async def _events(outbox: asyncio.Queue[_Update]) -> AsyncIterator[list[Event]]:
         events = [event for update in updates for event in update.events]
         if failure := updates[-1].failure:
             raise failures.EngineError from failure
-        if errors := [event.result.error for event in events if event.result and event.result.error]:
-            raise NumericalError(errors[0])
+        for event in events:
+            if event.result:
+                event.result.or_raise()
         yield events
         if updates[-1].done:
             return

@@ -9,10 +9,13 @@ import jax
 import numpy as np
 
 from tts_jax.adapt.learner import Adapter, UpdateInfo
+from tts_jax.core.tree import NO_TOKEN
 from tts_jax.decoding.state import Rounds, Status
-from tts_jax.planning.plan import Audit, Costs, Menu, Outcome, Plan, Revision
+from tts_jax.planning.plan import Audit, Costs, Menu, Needs, Outcome, Plan, Revision, Work
 from tts_jax.planning.planner import Planner
+from tts_jax.serving import guidance
 from tts_jax.serving.device import Device, Form, Lesson
+from tts_jax.serving.filters import Filters
 from tts_jax.serving.request import Request
 from tts_jax.serving.row import Row
 from tts_jax.serving.steps import Rows, Seats
@@ -24,9 +27,11 @@ class Round(NamedTuple):
 
     Attributes:
         updates: The adapter's own, and in an audit those of the starting weights and the last good adapter.
+        most_tokens: What its rows' lengths were raised by when it began.
     """
 
     plan: Plan
+    most_tokens: int
     rows: list[Row | None]
     results: Rounds
     updates: list[UpdateInfo]
@@ -58,6 +63,7 @@ class Batch:
         self._state: Rows | None = None
         self._seated: list[Row | None] = []
         self._seats: Seats | None = None
+        self._is_guided = False
         self._lessons: collections.deque[Lesson] = collections.deque(maxlen=device.decoder.stride)
         self.rows: list[Row] = []
         self.launched: collections.deque[Round] = collections.deque()
@@ -74,6 +80,11 @@ class Batch:
             )
         self.forms = forms
         self._device.prepare({form: self._planner.needs(form.size) for form in forms})
+
+    def open_to_read(self) -> None:
+        """Compiles what a request needs that generates nothing."""
+        form = Form(self._device.dimensions.shards, Filters(enabled=False))
+        self._device.prepare({form: Needs(works=(), adapted=(self._planner.adapted,))})
 
     def forget(self) -> None:
         """Starts again from the loaded adapter, with a fresh planner. It must have no rows."""
@@ -96,9 +107,10 @@ class Batch:
         """Reads a piece of a row's prompt, and returns its tokens. So many rows are `expected` in all."""
         adapter = self._adapter(self._planner.adapted)
         tokens = row.read(adapter)
-        size = min((form.size for form in self.forms if form.size >= expected), default=max(self.forms).size)
-        if self._planner.would_draft(size, self._costs_for(size, min(expected, size), row.length)):
-            row.catch_up(adapter)
+        if row.job.answer.request.max_tokens:
+            size = min((x.size for x in self.forms if x.size >= expected), default=max(self.forms).size)
+            if self._planner.would_draft(size, self._costs_for(size, min(expected, size), row.length)):
+                row.catch_up(adapter)
         row.offer_prompt()
         return tokens
 
@@ -123,30 +135,42 @@ class Batch:
         if any(each.is_deleted() for each in jax.tree.leaves(self.adapter)):
             self.adapter, self._last_good, self._audited = self._last_good, None, None
 
+    def can_launch(self, runs_ahead: bool) -> bool:
+        """A grammar must have seen one round's tokens before it can mask the next."""
+        waits = self._is_guided or any(row.job.answer.matcher for row in self.rows)
+        return len(self.launched) <= (runs_ahead and not waits)
+
     def launch(self) -> None:
         """Starts a round. Each row must have the pages for the longest that the menu has."""
         device, seats = self._device, self._seat_rows()
-        size, length = len(self._seated), statistics.fmean(row.length for row in self.rows)
-        plan = self._planner.plan(size, self._costs_for(size, len(self.rows), length))
-        self._revise(plan.revision)
-        adapter = self._adapter(plan.work.adapted)
+        matchers = [row.job.answer.matcher if row else None for row in self._seated]
+        vocabulary = device.decoder.target.config.vocab_size
+        opening = guidance.opening(matchers, vocabulary) if self._is_guided else None
+        forced = (np.asarray(opening.forced) != NO_TOKEN).sum(-1) if opening else np.zeros(len(matchers), int)
+        plan = self._plan(int(forced[np.asarray(seats.occupied)].min()))
+        work, adapter = plan.work, self._adapter(plan.work.adapted)
+        most_tokens = work.most_tokens if work.shape else 1 + int(forced.max())
         for row in self.rows:
-            if plan.work.shape and row.unread:
+            if work.shape and row.unread:
                 self._catch_up(row, adapter)
-            row.unread += device.lags and not plan.work.shape
-            row.length += plan.work.most_tokens
+            if device.lags and not work.shape:
+                row.unread += 1 + int(forced[self._seated.index(row)])
+            row.length += most_tokens
 
         assert self._state is not None
-        self._state, results = device.decode(self._state, seats, adapter, plan.work, plan.min_gain)
+        call = (self._state, seats, adapter, work, plan.min_gain)
+        self._state, results = (
+            device.decode_guided(*call, matchers, opening) if opening else device.decode(*call)
+        )
         if results.examples is not None:
             self._lessons.append((results.examples, np.array(seats.occupied)))
         arrays = results._replace(examples=None), self._update(plan.audit) if plan.update else []
-        self.launched.append(Round(plan, [*self._seated], *jax.copy_to_host_async(arrays)))
+        self.launched.append(Round(plan, most_tokens, [*self._seated], *jax.copy_to_host_async(arrays)))
 
     def collect(self) -> Round:
         """Waits for the oldest round. A plan follows from those collected, however many more are ready."""
-        plan, rows, *arrays = self.launched.popleft()
-        collected = Round(plan, rows, *jax.device_get(arrays))
+        plan, most_tokens, rows, *arrays = self.launched.popleft()
+        collected = Round(plan, most_tokens, rows, *jax.device_get(arrays))
         self._planner.observe(plan, collected.outcome)
         return collected
 
@@ -158,6 +182,15 @@ class Batch:
         (examples, current), padding = lessons[0], self._device.decoder.stride - rounds
         self._lessons.extend([(examples, np.zeros_like(current))] * padding + lessons)
         return bool(jax.device_get(self._update(audits=False)[0].applied).any())
+
+    def _plan(self, forced: int) -> Plan:
+        """Nothing is drafted if the grammars have `forced` as many tokens in every row as a draft has."""
+        size, length = len(self._seated), statistics.fmean(row.length for row in self.rows)
+        if forced >= min(self._planner.draft_length(size), guidance.LONGEST_RUN):
+            return Plan(Work(None))
+        plan = self._planner.plan(size, self._costs_for(size, len(self.rows), length))
+        self._revise(plan.revision)
+        return plan
 
     def _seat_rows(self) -> Seats:
         """Rows move only when the batch changes size."""
@@ -173,7 +206,7 @@ class Batch:
                 first = row.shard * form.size // device.dimensions.shards
                 self._seated[place := self._seated.index(None, first)] = row
                 self._put(row, place)
-            self._seats = device.seats(self._requests, form.filters)
+            self._seats, self._is_guided = device.seats(self._requests, form.filters), form.filters.guided
         return self._with_pages(self._seats)
 
     @property

@@ -1,14 +1,20 @@
 """A conversation, one turn at a time."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Generator
+from typing import Any
 
+from tts_jax.errors import InputError
 from tts_jax.jobs.prompts import Record
 from tts_jax.options import GenerationOptions
 from tts_jax.serving.answer import Result
 from tts_jax.serving.request import Request, Requests
 from tts_jax.serving.scheduler import Scheduler
-from tts_jax.serving.submission import Legacy, Submission, in_order
+from tts_jax.serving.stream import Stream
+from tts_jax.serving.submission import Event, Legacy, Submission
 from tts_jax.system import hosts
+from tts_jax.text.messages import standard
+from tts_jax.text.tokenizer import Messages
 
 
 class Chat:
@@ -20,44 +26,48 @@ class Chat:
         results: Of the turns so far.
     """
 
-    def __init__(self, requests: Requests, scheduler: Scheduler, options: GenerationOptions) -> None:
+    def __init__(
+        self, requests: Requests, scheduler: Scheduler, options: GenerationOptions, messages: Messages = ()
+    ) -> None:
         self._requests, self._scheduler, self._options = requests, scheduler, options.seeded()
         self._batch = None if options.seed is None else scheduler.private_batch()
         self._legacy: Legacy | None = None
         self._latest: Submission | None = None
-        self._asked: list[str] = []
-        self.results: list[Result] = []
+        self.reset(messages)
 
     @property
-    def messages(self) -> list[dict[str, str]]:
-        return [
-            {"role": role, "content": content}
-            for text, result in zip(self._asked, self.results, strict=True)
-            for role, content in (("user", text), ("assistant", result.answer))
-        ]
+    def messages(self) -> list[dict[str, Any]]:
+        return copy.deepcopy(self._messages)
 
-    def send(self, text: str) -> Result:
-        for _ in self.stream(text):
-            pass
-        return self.results[-1]
+    def reset(self, messages: Messages = ()) -> None:
+        """Starts again from these messages. The drafter keeps what it has learned."""
+        self._messages = standard(messages)
+        self.results: list[Result] = []
 
-    def stream(self, text: str) -> Iterator[str]:
+    def send(self, turn: str | Messages) -> Result:
+        """A turn is the user's text, or any messages, such as the results of tools."""
+        return self.stream(turn).result
+
+    def stream(self, turn: str | Messages) -> Stream:
         """Yields the answer's text. Its result is then the last of `results`."""
-        return self._answer(text, hosts.from_leader(lambda: self._request(text)))
+        earlier = sum(message["role"] == "assistant" for message in self._messages)
+        said = [{"role": "user", "content": turn}] if isinstance(turn, str) else standard(turn)
+        if not said or (isinstance(turn, str) and not turn.strip()):
+            raise InputError(f"turn {earlier + 1} is empty, or is not text")
+        if said[-1]["role"] == "assistant":
+            raise InputError("a turn of a chat cannot end with the assistant's message")
+        messages = self._messages + said
+        request = hosts.from_leader(lambda: self._requests.make(Record(messages), 0, self._options))
 
-    def _request(self, text: str) -> Request:
-        first, *later = *self._asked, text
-        record = Record(first, later_turns=tuple(later), goes_on=True)
-        return self._requests.make(record, 0, self._options, tuple(each.answer for each in self.results))
+        def remember(result: Result) -> None:
+            assert self._latest is not None
+            self._messages, self._legacy = [*messages, result.message], self._latest.legacy
+            self.results.append(result)
 
-    def _answer(self, text: str, request: Request) -> Iterator[str]:
+        return Stream(self._answer(request._replace(earlier_turns=earlier)), remember)
+
+    def _answer(self, request: Request) -> Generator[Event]:
         if self._latest:
             self._scheduler.cancel(self._latest)
-        self._latest = submission = self._scheduler.submit([request], batch=self._batch, legacy=self._legacy)
-        for event in in_order(self._scheduler.follow(submission), Result.or_raise):
-            if isinstance(event, str):
-                yield event
-            else:
-                self.results.append(event)
-                self._asked.append(text)
-                self._legacy = submission.legacy
+        self._latest = self._scheduler.submit([request], batch=self._batch, legacy=self._legacy)
+        yield from self._scheduler.follow(self._latest)

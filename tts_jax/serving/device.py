@@ -7,22 +7,26 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo, fresh_adapter
+from tts_jax.core.steering import Opening
+from tts_jax.core.tree import NO_TOKEN
 from tts_jax.decoding.decoder import Decoder
+from tts_jax.decoding.logprobs import Likeliest
 from tts_jax.decoding.state import Rounds
 from tts_jax.drafters.base import TrainableDrafter, Weights
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.models.cache import pages_for
 from tts_jax.models.network import Tensors
 from tts_jax.planning.plan import Needs, Work
-from tts_jax.serving import steps
+from tts_jax.serving import guidance, steps
 from tts_jax.serving.filters import Filters
 from tts_jax.serving.pool import SPARE_PAGE
 from tts_jax.serving.programs import Call, Programs
 from tts_jax.serving.request import Request
 from tts_jax.serving.steps import Pools, Rows, Seats, Start
+from tts_jax.text.grammar import Matcher
 
 Lesson = tuple[Examples, Bool[np.ndarray, " B"]]
 """A round's examples, and the rows whose answer is still the one that they came from."""
@@ -119,6 +123,12 @@ class Device:
                 _ = self.weights
             self._prepared |= wanted
 
+    def prepare_scoring(self) -> None:
+        with self.programs.preparing() as prepare:
+            for width in self.dimensions.widths:
+                hidden = np.zeros((width, self.decoder.target.config.hidden_size), np.float32)
+                prepare(self._score(hidden, np.zeros(0, np.int32)))
+
     def seats(self, requests: Sequence[Request | None], filters: Filters | None = None) -> Seats:
         """With no pages yet. Only a round needs `filters`."""
         own = self.dimensions
@@ -145,12 +155,18 @@ class Device:
 
     def prefill(
         self, stripe: Rows, seats: Seats, adapter: Adapter | bool, tokens: Int[np.ndarray, " P"], width: int
-    ) -> Rows:
+    ) -> tuple[Rows, Float[Array, "W H"]]:
         """`adapter` is the shared one, or else says whether the rows' own are used."""
-        self._pools, stripe = self.programs.run(
+        self._pools, stripe, hidden = self.programs.run(
             self._prefill(self._on(stripe, seats), adapter, tokens, width)
         )
-        return stripe
+        return stripe, hidden
+
+    def score(
+        self, hidden: Float[Array, "W H"], tokens: Int[np.ndarray, " P"]
+    ) -> tuple[Float[Array, " W"], Likeliest]:
+        """Of the token that follows each hidden state of a `prefill`."""
+        return self.programs.run(self._score(hidden, tokens))
 
     def catch_up(self, stripe: Rows, seats: Seats, adapter: Adapter | bool, width: int) -> Rows:
         self._pools, stripe = self.programs.run(self._catch_up(self._on(stripe, seats), adapter, width))
@@ -160,8 +176,31 @@ class Device:
         self, rows: Rows, seats: Seats, adapter: Adapter | bool, work: Work, min_gain: float
     ) -> tuple[Rows, Rounds]:
         self._pools, rows, rounds = self.programs.run(
-            self._decode(self._on(rows, seats), adapter, work, min_gain)
+            self._round(steps.decode, self._on(rows, seats), adapter, work, np.float32(min_gain))
         )
+        return rows, rounds
+
+    def decode_guided(
+        self,
+        rows: Rows,
+        seats: Seats,
+        adapter: Adapter | bool,
+        work: Work,
+        min_gain: float,
+        matchers: Sequence[Matcher | None],
+        opening: Opening,
+    ) -> tuple[Rows, Rounds]:
+        """As `decode`, but it waits for the draft, to walk each row's grammar over it."""
+        run, proposal, drafts = self.programs.run, None, guidance.roots(len(matchers))
+        if work.shape:
+            call = self._round(
+                steps.draft, self._on(rows, seats), adapter, work, np.float32(min_gain), opening
+            )
+            self._pools, rows, proposal = run(call)
+            drafts = jax.device_get(proposal.tree)
+        steering = guidance.steer(matchers, drafts, self.decoder.target.config.vocab_size)
+        call = self._round(steps.settle, self._on(rows, seats), adapter, work, proposal, steering)
+        self._pools, rows, rounds = run(call)
         return rows, rounds
 
     def update(
@@ -206,11 +245,30 @@ class Device:
             if self.lags and any(work.shape for work in needs.works):
                 prepare(self._catch_up(alone, adapter(adapted), width))
         seats = self.seats([None] * form.size, form.filters)
-        for work in needs.works:
-            *_, rounds = prepare(self._decode((weights, pools, rows, seats), adapter(work.adapted), work, 0))
+        # Under a grammar, a run of forced tokens takes a round with no draft.
+        for work in dict.fromkeys(needs.works + (Work(None),) * (form.filters.guided and bool(needs.works))):
+            on = (weights, pools, rows, seats)
+            if form.filters.guided:
+                rounds = self._rehearse_guided(prepare, on, adapter(work.adapted), work, form.size)
+            else:
+                *_, rounds = prepare(
+                    self._round(steps.decode, on, adapter(work.adapted), work, np.float32(0))
+                )
             if needs.trains and work.adapted:
                 lessons = [(rounds.examples, np.asarray(seats.occupied))] * self.decoder.stride
-                prepare(self._update((weights, pools, rows, seats), fresh, lessons))
+                prepare(self._update(on, fresh, lessons))
+
+    def _rehearse_guided(
+        self, prepare: Callable[[Call], Any], on: tuple[Any, ...], adapter: Any, work: Work, size: int
+    ) -> Any:
+        nobody, vocabulary = [None] * size, self.decoder.target.config.vocab_size
+        proposal, drafts = None, guidance.roots(size)
+        if work.shape:
+            opening = guidance.opening(nobody, vocabulary)
+            *_, proposal = prepare(self._round(steps.draft, on, adapter, work, np.float32(0), opening))
+            drafts = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), proposal.tree)
+        steering = guidance.steer(nobody, drafts, vocabulary)
+        return prepare(self._round(steps.settle, on, adapter, work, proposal, steering))[-1]
 
     def _made_pools(self) -> Pools:
         self._pools = self._pools or self.programs.run(self._empty_pools(self.weights))
@@ -238,14 +296,18 @@ class Device:
         piece = np.pad(tokens, (0, width - len(tokens))), np.int32(len(tokens))
         return Call(steps.prefill, (*on, _served(adapter), *piece), {"decoder": decoder})
 
+    def _score(self, hidden: Any, tokens: np.ndarray) -> Call:
+        padded = np.pad(tokens, (0, len(hidden) - len(tokens)), constant_values=NO_TOKEN)
+        return Call(steps.score, (self.weights.target, hidden, padded), {"target": self.decoder.target})
+
     def _catch_up(self, on: tuple[Any, ...], adapter: Adapter | bool, width: int) -> Call:
         static = {"decoder": self._decoder_with(adapter), "width": width}
         return Call(steps.catch_up, (*on, _served(adapter)), static)
 
-    def _decode(self, on: tuple[Any, ...], adapter: Adapter | bool, work: Work, min_gain: float) -> Call:
+    def _round(self, step: Any, on: tuple[Any, ...], adapter: Adapter | bool, work: Work, *rest: Any) -> Call:
         changes: dict[str, Any] = {"shape": work.shape} if work.shape else {"drafter": self._resting}
         decoder = dataclasses.replace(self._decoder_with(adapter), stride=1, **changes)
-        return Call(steps.decode, (*on, _served(adapter), np.float32(min_gain)), {"decoder": decoder})
+        return Call(step, (*on, _served(adapter), *rest), {"decoder": decoder})
 
     def _update(self, on: tuple[Any, ...], adapter: Adapter, lessons: Iterable[Lesson]) -> Call:
         (*held, rows, seats), (rounds, current) = on, zip(*lessons, strict=True)

@@ -62,7 +62,7 @@ class Memory:
         pool, others = self._pools[job.shard], company[job.shard]
         if others == self._budget.batch_size // len(shards) or pages_for(request.reach) > pool.size:
             return None
-        match = pool.match(scope, job.text) if job.reuses else Match()
+        match = pool.match(scope, job.reusable) if job.reuses else Match()
         # A page to spare for each row, or the newcomer would be set aside at once.
         needed = pages_for(request.reach if self.reserves else job.length) + others
         return match if needed - pool.in_use(match) <= pool.available else None

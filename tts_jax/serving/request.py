@@ -8,11 +8,16 @@ from jaxtyping import Int, UInt32
 
 from tts_jax.errors import InputError, TooLongError, naming, validated
 from tts_jax.jobs.prompts import Record
+from tts_jax.jobs.results import RARE_SETTINGS
 from tts_jax.loading import defaults
 from tts_jax.loading.footprint import Budget
 from tts_jax.loading.generation_config import GenerationConfig
 from tts_jax.loading.pair import Pair
 from tts_jax.options import GenerationOptions, SamplingOptions
+from tts_jax.text.calls import Toolbox
+from tts_jax.text.grammar import Grammars
+from tts_jax.text.messages import TokenIds
+from tts_jax.text.reasoning import thinking_after
 from tts_jax.text.tokenizer import Tokenizer, shared_prefix
 
 
@@ -23,6 +28,7 @@ class Terms(NamedTuple):
     sampling: Mapping[str, float]
     end_tokens: Sequence[int]
     settings: Mapping[str, Any]
+    toolbox: Toolbox | None
 
 
 class Request(NamedTuple):
@@ -35,6 +41,9 @@ class Request(NamedTuple):
         error: Why it cannot be answered.
         has_own_seed: Its randomness is then that of a lone request, wherever it stands.
         coupled: Whether `coupled` verifies it, whatever the engine's rule is.
+        grammar: What its answer must follow.
+        scored_from: The first token of the prompt whose log-probability is wanted, if any is.
+        earlier_turns: Those that a chat has had, which its record's messages hold.
     """
 
     record: Record
@@ -48,15 +57,23 @@ class Request(NamedTuple):
     error: str | None = None
     has_own_seed: bool = False
     coupled: bool = False
+    grammar: str | None = None
+    scored_from: int | None = None
+    earlier_turns: int = 0
 
     @property
     def turn(self) -> int:
-        return len(self.replies)
+        return self.earlier_turns + len(self.replies)
+
+    @property
+    def is_matched(self) -> bool:
+        """A grammar edits the draft, so no rule that needs independent drafts could verify it."""
+        return self.coupled or self.grammar is not None
 
     @property
     def turns_left(self) -> int:
         """This one included."""
-        return 1 + len(self.record.later_turns) - self.turn
+        return 1 + len(self.record.later_turns) - len(self.replies)
 
     @property
     def reach(self) -> int:
@@ -84,6 +101,7 @@ class Requests:
             self._generation = GenerationConfig.of(pair.target.generation_config if obeys else {})
         self.end_tokens = sorted(pair.target.end_tokens | tokenizer.end_tokens)
         self.suppressed = self._generation.suppress_tokens
+        self.grammars = Grammars(tokenizer.backend, self._config.vocab_size, self.end_tokens, self.suppressed)
         self._latest: tuple[GenerationOptions, Terms] | None = None
 
     def make(
@@ -101,9 +119,18 @@ class Requests:
                 self._turn(request._replace(replies=replies + ("",) * turns))
         return request
 
+    def to_score(self, record: Record, continuation: str | TokenIds, options: GenerationOptions) -> Request:
+        """Reads a prompt and what follows it, and generates nothing. `options` must have `echo`."""
+        with naming(record.origin):
+            prompt = self.tokenizer.encode(record.prompt, options, self._config.context_length)
+            is_raw = options.raw or not self.tokenizer.has_template
+            tokens = TokenIds(prompt + self.tokenizer.continuation(continuation, is_raw))
+        bare = GenerationOptions(echo=True, max_tokens=0, seed=0)
+        return self.make(Record(tokens, origin=record.origin), 0, bare)._replace(scored_from=len(prompt))
+
     def after(self, request: Request, reply: str) -> Request | None:
         """The next turn, if there is one. If the answers so far have left it no room, it has an `error`."""
-        if request.turn == len(request.record.later_turns):
+        if request.turns_left == 1:
             return None
         request = request._replace(replies=(*request.replies, reply))
         try:
@@ -123,12 +150,13 @@ class Requests:
             raise InputError(f"the prompt has token {tokens.max()}, for which {name} has no embedding")
 
         # A cap that was given is kept or refused. The default one gives way to the memory.
-        reach = min(len(tokens) + (options.max_tokens or self._generation.cap(len(tokens))), context)
+        cap = self._generation.cap(len(tokens)) if options.max_tokens is None else options.max_tokens
+        reach = min(len(tokens) + cap, context)
         if reach > self._budget.longest_row:
             if shortens and len(tokens) >= self._budget.longest_row:
                 raise TooLongError
             if not shortens:
-                self._budget.require_room(reach if options.max_tokens else len(tokens) + 1)
+                self._budget.require_room(len(tokens) + 1 if options.max_tokens is None else reach)
             reach = self._budget.longest_row
 
         lasting = 0
@@ -136,13 +164,29 @@ class Requests:
         if self._config.recurrent_layers and is_messages:
             following = self.tokenizer.before_an_answer(prompt, options, record.version)
             lasting = shared_prefix(tokens, following)
-        return request._replace(tokens=tokens, max_tokens=reach - len(tokens), lasting=lasting)
+        return request._replace(
+            tokens=tokens,
+            max_tokens=reach - len(tokens),
+            lasting=lasting,
+            grammar=self._grammar(request.terms, tokens),
+            scored_from=1 if options.echo else None,
+        )
+
+    def _grammar(self, terms: Terms, prompt: Int[np.ndarray, " P"]) -> str | None:
+        if not terms.options.is_constrained:
+            return None
+        template = "" if terms.options.raw else self.tokenizer.template
+        thinking = thinking_after(self.tokenizer.end_of(prompt), template)
+        return self.grammars.write(terms.options, terms.toolbox, thinking)
 
     def _terms(self, given: GenerationOptions) -> Terms:
         if (latest := self._latest) and latest[0] == given:
             return latest[1]
         target, tokenizer, generation = self._pair.target, self.tokenizer, self._generation
-        stop = dict.fromkeys((*given.stop, *(() if given.ignore_eos else generation.stop_strings)))
+        if (biased := max(given.logit_bias or [0])) >= self._config.vocab_size:
+            raise InputError(f"logit_bias has token {biased}, and {target.name} has no such token")
+        ends_itself = given.ignore_eos or given.is_constrained
+        stop = dict.fromkeys((*given.stop, *(() if ends_itself else generation.stop_strings)))
         options = given.model_copy(update={"stop": tuple(stop)})
         sampling = {
             **defaults.SAMPLING,
@@ -154,12 +198,13 @@ class Requests:
             **options.model_dump(
                 mode="json", include={"stop", "ignore_eos", "system", "thinking", "logprobs"}
             ),
+            **options.model_dump(mode="json", include=RARE_SETTINGS, exclude_defaults=True),
             "raw": options.raw or not tokenizer.has_template,
             "suppress_tokens": [*generation.suppress_tokens] or None,
             "chat_template": self._pair.options.chat_template,
             **self._pair.description,
         }
         end_tokens = [] if options.ignore_eos else self.end_tokens
-        terms = Terms(options, sampling, end_tokens, settings)
+        terms = Terms(options, sampling, end_tokens, settings, Toolbox.of(options, tokenizer.template))
         self._latest = given, terms
         return terms

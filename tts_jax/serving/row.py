@@ -2,9 +2,12 @@
 
 from collections.abc import Hashable
 
+import jax
 import numpy as np
+from jaxtyping import Array, Float
 
 from tts_jax.adapt.learner import Adapter
+from tts_jax.core.tree import NO_TOKEN
 from tts_jax.models.cache import PAGE_SIZE, pages_for
 from tts_jax.serving.device import Device
 from tts_jax.serving.pool import SPARE_PAGE, Match, Pool, Prefix
@@ -66,8 +69,11 @@ class Row:
         end = min([len(text), *(mark for mark in self._marks if mark > self.length)])
         width = width_for(end - self.length, *self._device.dimensions.widths)
         piece = text[self.length : end][:width]
-        self.stripe = self._device.prefill(self.stripe, self._seats, adapter, piece, width)
+        self.stripe, hidden = self._device.prefill(self.stripe, self._seats, adapter, piece, width)
+        # The last token that a row has is read with the next piece.
+        first = max(self.length, self.reused + 1)
         self.length += len(piece)
+        self._score(hidden, first)
         self.unread += len(piece) * self._device.lags
         return len(piece)
 
@@ -91,6 +97,16 @@ class Row:
         if is_level or not self._is_recurrent:
             self._offer(min(self.length, len(self.job.text)), self.stripe if self._is_recurrent else None)
         self.pool.release(self.pages)
+
+    def _score(self, hidden: Float[Array, "W H"], first: int) -> None:
+        """The first of the `hidden` states predicts the token at `first`."""
+        answer = self.job.answer
+        if wanted := range(answer.unscored.start, min(answer.unscored.stop, self.length)):
+            places = np.arange(first, wanted.stop)
+            tokens = np.where(places < wanted.start, NO_TOKEN, answer.request.tokens[places])
+            scores = jax.device_get(self._device.score(hidden, tokens))
+            logprobs, likeliest = jax.tree.map(lambda x: x[wanted.start - first : len(places)], scores)
+            answer.prompt_scores.extend(logprobs.tolist(), likeliest)
 
     def _offer(self, length: int, snapshot: Rows | None) -> None:
         if length > max(self.reused, 1):

@@ -10,9 +10,11 @@ import jax
 from tts_jax.adapt.learner import Adapter
 from tts_jax.decoding.state import Status
 from tts_jax.drafters.base import Weights
+from tts_jax.errors import NumericalError
 from tts_jax.loading.footprint import Budget
 from tts_jax.loading.pair import Pair
 from tts_jax.planning.plan import Costs, Menu
+from tts_jax.serving import guidance
 from tts_jax.serving.batch import Batch, Round
 from tts_jax.serving.device import Device, Form
 from tts_jax.serving.filters import Filters
@@ -41,7 +43,9 @@ class Scheduler:
         self.device, self._requests, self._runs_ahead = device, requests, pair.device.runs_ahead
         self._menu_for = functools.cache(lambda size: pair.menu(max(size // budget.shards, 1)))
         self._costs_for = functools.partial(_costs, budget, pair.device.pays_for_padding)
-        self._longest_round = 1 + max(shape.length for shape in pair.menu(rows=1).shapes)
+        self._longest_round = 1 + max(
+            guidance.LONGEST_RUN, *(shape.length for shape in pair.menu(rows=1).shapes)
+        )
         is_free = pair.on_cpu and budget.shape.size == 1
         self._memory = Memory(device, budget, pair.device.remembered_tokens, is_free)
         self._turns = Turns()
@@ -117,6 +121,7 @@ class Scheduler:
                 self._memory.expect(math.inf)
             for batch in (self.private_batch(), self._salted, self.shared):
                 batch.open(forms)
+            self.device.prepare_scoring()
             self._warm_forms = forms
             self.device.allocate()
 
@@ -200,7 +205,7 @@ class Scheduler:
         """Those that have begun go first. Then submissions take turns, so that a large one blocks none."""
         while not self._queue and (submission := next((x for x in self._batches if x.waiting), None)):
             self._batches[submission] = self._batches.pop(submission)
-            self._go_on(submission.next_job(self._requests.tokenizer.backend))
+            self._go_on(submission.next_job(self._requests))
         return self._queue[0] if self._queue else None
 
     def _open(self, job: Job) -> None:
@@ -213,20 +218,28 @@ class Scheduler:
         if not self._memory.rows:
             each_row = max(job.answer.request.reach, *(each.reach for each in self._batches))
             self._memory.expect(each_row * -(-self._expected(self._batches) // dimensions.shards))
-        if self._place(job) is None or (batch.rows and self._has_seat(job)):
+        if self._place(job) is None:
             return
+        before = self.device.programs.compile_seconds
+        if not job.answer.request.max_tokens:
+            batch.open_to_read()
+        elif not (batch.rows and self._has_seat(job)):
+            self._open_to_decode(batch, job)
+        if job.answer.unscored:
+            self.device.prepare_scoring()
+        job.answer.stats.compile_seconds += self.device.programs.compile_seconds - before
+
+    def _open_to_decode(self, batch: Batch, job: Job) -> None:
+        dimensions = self.device.dimensions
         own = [each for each, theirs in self._batches.items() if theirs is batch]
         beside = sum(row.shard == job.shard for row in batch.rows)
         rows = max(self._expected(own), dimensions.shards * (beside + 1))
         filters = {each.filters for each in own}
-        form = Form(
-            min(x for x in dimensions.sizes if x >= rows), filters.pop() if len(filters) == 1 else Filters()
-        )
+        size = min(x for x in dimensions.sizes if x >= rows)
+        form = Form(size, filters.pop() if len(filters) == 1 else Filters.widest(filters))
         # One row has an opening after each answer, but several may have none before their last.
         tokens = job.answer.request.max_tokens if form.size == 1 else sum(each.tokens for each in own)
-        before = self.device.programs.compile_seconds
         batch.open({**(batch.forms if batch.rows else {}), form: tokens})
-        job.answer.stats.compile_seconds += self.device.programs.compile_seconds - before
 
     def _prefill(self) -> None:
         """A batch gets its first row only at the start of a step, straight after it has been opened."""
@@ -245,9 +258,21 @@ class Scheduler:
             jax.block_until_ready(row.stripe)
             row.job.answer.stats.prefill_seconds += (seconds := clock() - started)
             self._last_tick += seconds
-            self._reading = row if row.length < row.job.length else None
-            if not self._reading:
-                batch.add(row)
+            self._reading = row
+            if row.length == row.job.length:
+                self._end_reading(row, batch)
+
+    def _end_reading(self, row: Row, batch: Batch) -> None:
+        answer = row.job.answer
+        if any(each and math.isnan(each) for each in answer.prompt_scores.logprobs):
+            self._retry_or_fail(row)
+        elif answer.request.max_tokens:
+            self._reading = None
+            batch.add(row)
+        else:
+            answer.finish_reason = "length"
+            self._remove(row, is_level=True)
+            self._go_on(row.job)
 
     def _admit(self, may_be_first: bool) -> Row | None:
         if not (job := self._next_job()):
@@ -270,14 +295,15 @@ class Scheduler:
 
     def _has_seat(self, job: Job) -> bool:
         batch = self._batches[job.submission]
-        return batch.form_for([*(row.job for row in batch.rows), job]) is not None
+        jobs = [*(row.job for row in batch.rows), job]
+        return not job.answer.request.max_tokens or batch.form_for(jobs) is not None
 
     def _expected(self, submissions: Iterable[Submission]) -> int:
         return min(sum(each.unfinished for each in submissions), self.device.dimensions.sizes[-1])
 
     def _decode(self) -> None:
         for batch in dict.fromkeys(self._batches.values()):
-            while len(batch.launched) <= self._runs_ahead and self._make_room(batch):
+            while batch.can_launch(self._runs_ahead) and self._make_room(batch):
                 batch.launch()
         rounds = [batch.collect() for batch in dict.fromkeys(self._batches.values()) if batch.launched]
         now = self.device.programs.clock()
@@ -300,20 +326,15 @@ class Scheduler:
         return bool(batch.rows)
 
     def _absorb(self, row: Row, round: Round, place: int, seconds: float) -> None:
-        job, answer, work = row.job, row.job.answer, round.plan.work
+        job, answer = row.job, row.job.answer
         tokens, logprobs, count, status = jax.tree.map(lambda x: x[0, place].tolist(), round.results.info)
         if status == Status.FAILED:
-            # Entries that are not finite spread to the tokens before them, which another prompt may share.
-            self._remove(row)
-            self._memory.forget_prefixes()
-            job.reuses = False
-            if not row.reused:
-                answer.fail(_NOT_FINITE.format(answer.stats.tokens))
-            self._go_on(job)
+            self._retry_or_fail(row)
             return
 
-        row.length -= work.most_tokens - count
-        kept = answer.absorb(tokens[:count], logprobs[:count], plain=work.shape is None)
+        row.length -= round.most_tokens - count
+        likeliest = jax.tree.map(lambda x: x[0, place], round.results.likeliest)
+        kept = answer.absorb(tokens[:count], logprobs, likeliest, plain=round.plan.work.shape is None)
         answer.stats.decode_seconds += seconds
         answer.stats.updates += bool(round.updates and round.updates[0].applied[place])
         self.totals.count_round(kept, int(round.results.drafted_tokens[0, place]))
@@ -325,6 +346,17 @@ class Scheduler:
             self._go_on(job)
         else:
             job.report()
+
+    def _retry_or_fail(self, row: Row) -> None:
+        """Entries that are not finite spread to the tokens before them, which another prompt may share."""
+        job, answer = row.job, row.job.answer
+        self._remove(row)
+        self._memory.forget_prefixes()
+        job.reuses = False
+        answer.forget_prompt_scores()
+        if not row.reused:
+            answer.fail(NumericalError(_NOT_FINITE.format(answer.stats.tokens)))
+        self._go_on(job)
 
     def _go_on(self, job: Job) -> None:
         """Queues a job's next turn, if it has one. A turn that has an error ends at once."""

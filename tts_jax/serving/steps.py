@@ -6,6 +6,7 @@ lives on the device belongs to some rows. What the host decides, its `Seats`, co
 A stripe is a state with one row for each pool, so that on a mesh no pool is ever cut or moved.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -19,11 +20,14 @@ from tts_jax import ops
 from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo
 from tts_jax.core.rows import where_rows
 from tts_jax.core.sampling import Sampling
+from tts_jax.core.steering import Opening, Steering
 from tts_jax.core.transcript import Transcript
+from tts_jax.decoding import logprobs
 from tts_jax.decoding.decoder import Decoder
 from tts_jax.decoding.state import Rounds, State, Status
-from tts_jax.drafters.base import Weights
+from tts_jax.drafters.base import Proposal, Weights
 from tts_jax.models.cache import PAGE_SIZE, Cache
+from tts_jax.models.language_model import LanguageModel
 from tts_jax.models.network import Tensors
 
 Pools = State
@@ -98,10 +102,18 @@ def prefill(
     count: Int[Array, ""],
     *,
     decoder: Decoder,
-) -> tuple[Pools, Rows]:
-    """Reads the first `count` tokens into the occupied row of a stripe."""
+) -> tuple[Pools, Rows, Float[Array, "W H"]]:
+    """Reads the first `count` tokens into the occupied row of a stripe, and gives its hidden states."""
     state, counts = _join(pools, rows, seats, served), jnp.where(seats.occupied, count, 0)
-    return _split(decoder.extend(weights, state, jnp.tile(tokens, (len(counts), 1)), counts))
+    state, hidden = decoder.read(weights, state, jnp.tile(tokens, (len(counts), 1)), counts)
+    return *_split(state), hidden[jnp.argmax(seats.occupied)]
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def score(
+    tensors: Tensors, hidden: Float[Array, "W H"], tokens: Int[Array, " W"], *, target: LanguageModel
+) -> tuple[Float[Array, " W"], logprobs.Likeliest]:
+    return logprobs.of_tokens(target.bind(tensors), hidden, tokens)
 
 
 @functools.partial(jax.jit, static_argnames=("decoder", "width"), donate_argnames=("pools", "rows"))
@@ -131,6 +143,43 @@ def decode(
 ) -> tuple[Pools, Rows, Rounds]:
     state, rounds = decoder.rounds(weights, _join(pools, rows, seats, served), min_gain)
     return *_split(state), rounds
+
+
+@functools.partial(jax.jit, static_argnames="decoder", donate_argnames=("pools", "rows"))
+def draft(
+    weights: Weights,
+    pools: Pools,
+    rows: Rows,
+    seats: Seats,
+    served: Tensors | None,
+    min_gain: Float[Array, ""],
+    opening: Opening,
+    *,
+    decoder: Decoder,
+) -> tuple[Pools, Rows, Proposal]:
+    """The first half of a round under grammars."""
+    state, proposal = decoder.draft(weights, _join(pools, rows, seats, served), min_gain, opening)
+    return *_split(state), proposal._replace(scratch=None)
+
+
+@functools.partial(jax.jit, static_argnames="decoder", donate_argnames=("pools", "rows"))
+def settle(
+    weights: Weights,
+    pools: Pools,
+    rows: Rows,
+    seats: Seats,
+    served: Tensors | None,
+    proposal: Proposal | None,
+    steering: Steering,
+    *,
+    decoder: Decoder,
+) -> tuple[Pools, Rows, Rounds]:
+    """The second half. With no `proposal`, the tree holds only what the grammars force."""
+    state = _join(pools, rows, seats, served)
+    tree = steering.tree
+    tree = dataclasses.replace(tree, tokens=tree.tokens.at[:, 0].set(state.transcript.last_token()))
+    state, outcome = decoder.settle(weights, state, proposal or Proposal(tree), steering._replace(tree=tree))
+    return *_split(state), jax.tree.map(lambda x: x[None], outcome)
 
 
 @functools.partial(jax.jit, static_argnames="decoder", donate_argnames="adapter")

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tokenizers
 from jaxtyping import Int
 
 from tts_jax.adapt.learner import Adapter
 from tts_jax.serving.answer import Answer, Result
 from tts_jax.serving.filters import Filters
-from tts_jax.serving.request import Request
+from tts_jax.serving.request import Request, Requests
 from tts_jax.text.stream import Piece
 
 
@@ -66,9 +65,9 @@ class Submission:
     def is_under_way(self) -> bool:
         return self.unfinished > len(self.waiting)
 
-    def next_job(self, tokenizer: tokenizers.Tokenizer) -> "Job":
+    def next_job(self, maker: Requests) -> "Job":
         index, self.waiting = self.waiting[0], self.waiting[1:]
-        job = Job(self, index, Answer(self._requests[index], tokenizer))
+        job = Job(self, index, Answer(self._requests[index], maker))
         if self._inherited:
             (job.shard, job.adapter), job.stays = self._inherited, True
         return job
@@ -103,6 +102,12 @@ class Job:
     @property
     def text(self) -> Int[np.ndarray, " P"]:
         return np.concatenate([self.answer.request.tokens, np.array(self.answer.token_ids, np.int32)])
+
+    @property
+    def reusable(self) -> Int[np.ndarray, " P"]:
+        """The start of its text that may come from the cache, which holds no log-probabilities."""
+        unscored = self.answer.unscored
+        return self.text[: unscored.start + 1] if unscored else self.text
 
     def report(self) -> None:
         answer = self.answer

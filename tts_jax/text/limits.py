@@ -5,6 +5,7 @@ from typing import Any
 from tts_jax.errors import InputError
 
 LONGEST_RECORD = 2**24
+LONGEST_GRAMMAR = 2**20
 DEEPEST_NESTING = 100
 LARGEST_UNPACKED = 2**28
 MOST_ANSWERS = 1_000_000

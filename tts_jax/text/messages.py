@@ -1,6 +1,7 @@
 """Chat messages, from any of their usual spellings to the one that templates read."""
 
 import json
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,16 @@ _ROLES = {
     "system": "system",
 }
 _CALLS = ("tool_calls", "function_call")
+
+
+class TokenIds(tuple[int, ...]):
+    """A prompt that has been tokenised already, and to which nothing is added."""
+
+
+def are_ids(given: Any) -> bool:
+    if not (isinstance(given, list | tuple) and given):
+        return False
+    return all(isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in given)
 
 
 def standard(messages: Any) -> list[dict[str, Any]]:

@@ -4,6 +4,15 @@ from typing import Literal
 
 OPEN, CLOSE = "<think>", "</think>"
 
+Thinking = Literal["open", "possible", "no"]
+"""Whether the prompt has begun the reasoning, the model may begin it, or there will be none."""
+
+
+def thinking_after(end_of_prompt: str, template: str) -> Thinking:
+    if end_of_prompt.rstrip().endswith(OPEN):
+        return "open"
+    return "possible" if CLOSE in template and not end_of_prompt.rstrip().endswith(CLOSE) else "no"
+
 
 class Splitter:
     """Splits a text as it arrives, without the tags or the white space next to them.

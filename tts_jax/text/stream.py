@@ -6,30 +6,37 @@ from typing import NamedTuple
 
 import tokenizers
 
+from tts_jax.text.call_formats import Call
+from tts_jax.text.calls import CallSplitter, Toolbox
 from tts_jax.text.reasoning import CLOSE, OPEN, Splitter, split_reasoning
 from tts_jax.text.vocabulary import BYTE
 
 
 class Piece(NamedTuple):
-    """What has been added to an answer's text, and to its two parts."""
+    """What has been added to an answer's text, and to its parts. `answer` leaves out the `calls`."""
 
     text: str
     reasoning: str
     answer: str
+    calls: tuple[Call, ...] = ()
 
 
 class TextStream:
     """Releases text once no later token can change it, and it cannot be the start of a stop string.
 
     The text is what the tokenizer decodes, less special tokens and a character that the end cuts short.
-    A stop string sees the special tokens that it spells out.
+    A stop string sees the special tokens that it spells out, and the tags of calls are always text.
 
     The library's `DecodeStream` would hold back the whole characters of a token that ends in part
     of another, and it raises on a stray byte.
     """
 
     def __init__(
-        self, tokenizer: tokenizers.Tokenizer, stops: Sequence[str], end_of_prompt: str = ""
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        stops: Sequence[str],
+        end_of_prompt: str = "",
+        toolbox: Toolbox | None = None,
     ) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         # Some tokenizers drop the space before a first word, so tokens are decoded after another.
@@ -45,6 +52,7 @@ class TextStream:
         # The tags that are special tokens and are yet to be taken, and how much of the text has been.
         self._tags: list[tuple[int, str]] = []
         self._taken = self._answered = 0
+        self._toolbox, self._calls = toolbox, toolbox and CallSplitter(toolbox)
 
     def push(self, token: int) -> str:
         self._decode(token)
@@ -71,12 +79,19 @@ class TextStream:
         reasoning, answer = self._splitter.feed(self._interleaved(tags, start, end)[0], self._ended)
         if self._splitter.thinks is False:
             answer, self._answered = self._text[self._answered : end], end
-        return Piece(self._text[start:end], reasoning, answer)
+        if not self._calls:
+            return Piece(self._text[start:end], reasoning, answer)
+        before, words = len(self._calls.calls), self._calls.feed(answer, self._ended)
+        return Piece(self._text[start:end], reasoning, words, tuple(self._calls.calls[before:]))
 
-    def parts(self) -> tuple[str | None, str]:
-        """The whole reasoning, or None if the model did not think, and the whole answer."""
+    def parts(self) -> tuple[str | None, str, list[Call]]:
+        """The whole reasoning, or None if the model did not think, the whole answer and its calls."""
         reasoning, answer = split_reasoning(self._end_of_prompt, self.with_reasoning_tags())
-        return reasoning, self._text if reasoning is None else answer
+        answer = self._text if reasoning is None else answer
+        if not self._toolbox:
+            return reasoning, answer, []
+        splitter = CallSplitter(self._toolbox)
+        return reasoning, splitter.feed(answer, last=True), splitter.calls
 
     def with_reasoning_tags(self) -> str:
         """The whole text, with those tags even if they are special tokens."""
@@ -101,7 +116,10 @@ class TextStream:
         if (piece := self._tokenizer.id_to_token(token)) is None:
             return
         if not self._tokenizer.decode([token]) and self._tokenizer.decode([token], skip_special_tokens=False):
-            if any(piece in marker for marker in (*self._stops, OPEN, CLOSE)):
+            if self._toolbox and piece in (self._toolbox.format.opening, self._toolbox.format.closing):
+                self._text += piece
+                self._unfinished, self._start, self._settled = [], len(self._text), len(self._text)
+            elif any(piece in marker for marker in (*self._stops, OPEN, CLOSE)):
                 self._specials.append((len(self._text), piece))
                 self._tags += self._specials[-1:] if piece in OPEN + CLOSE else []
             return

@@ -1,27 +1,26 @@
 """A checkpoint's tokenizer and chat template."""
 
 import filecmp
+import inspect
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
+from jaxtyping import Int
 from numpy.typing import ArrayLike
 
 from tts_jax.errors import CheckpointError, InputError, TooLongError
 from tts_jax.options import GenerationOptions
+from tts_jax.text import calls, vocabulary
 from tts_jax.text import messages as spellings
-from tts_jax.text import vocabulary
 from tts_jax.text.limits import LONGEST_RECORD
+from tts_jax.text.messages import TokenIds
 from tts_jax.text.reasoning import split_reasoning
-
-
-class TokenIds(tuple[int, ...]):
-    """A prompt that has been tokenised already, and to which nothing is added."""
-
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | TokenIds
@@ -36,6 +35,13 @@ _log = logging.getLogger(__name__)
 def shared_prefix(first: ArrayLike, second: ArrayLike) -> int:
     size = min(np.size(first), np.size(second))
     return int(np.cumprod(np.asarray(first)[:size] == np.asarray(second)[:size]).sum())
+
+
+def _require_utf8(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the prompt is not valid UTF-8: {error}") from None
 
 
 class Tokenizer:
@@ -74,6 +80,12 @@ class Tokenizer:
         return bool(self._tokenizer.chat_template)
 
     @property
+    def template(self) -> str:
+        """Of a checkpoint that has several, the text of them all."""
+        template = self._tokenizer.chat_template or ""
+        return "".join(template.values()) if isinstance(template, dict) else template
+
+    @property
     def description(self) -> dict[str, Any]:
         names = ("eos_token", "bos_token", "pad_token", "chat_template")
         return {name: getattr(self._tokenizer, name) for name in names}
@@ -83,6 +95,22 @@ class Tokenizer:
         if add_special_tokens:
             return self._encode_raw(text)
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def continuation(self, given: str | TokenIds, obeys_control_tokens: bool) -> list[int]:
+        """The ids of a text that follows another. Nothing is added, not even SentencePiece's first space."""
+        if isinstance(given, TokenIds):
+            return self._known(given)
+        _require_utf8(given)
+        options = {"add_special_tokens": False, "split_special_tokens": not obeys_control_tokens}
+        anchor, alone, after = self._tokenizer(
+            ["\n", given, "\n" + given], **options, verbose=False
+        ).input_ids
+        gains_a_space = self.detokenize(anchor + alone) != self.detokenize(after)
+        return after[len(anchor) :] if gains_a_space and after[: len(anchor)] == anchor else alone
+
+    def end_of(self, ids: Int[np.ndarray, " P"]) -> str:
+        """Enough of a prompt's end to tell whether the model is about to think."""
+        return self.backend.decode(ids[-8:].tolist(), skip_special_tokens=False)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         # Unlike `decode`, this lets other threads run.
@@ -95,12 +123,14 @@ class Tokenizer:
     def encode(self, prompt: Prompt, options: GenerationOptions, context: int, version: int = 2) -> list[int]:
         """The ids of a prompt, which must leave room in `context` for an answer. `version` is a record's."""
         if isinstance(prompt, TokenIds):
+            if options.system is not None or options.tools or options.chat_template_kwargs:
+                raise InputError("token ids skip the chat template, so they take no system prompt or tools")
             ids = self._known(prompt)
         else:
             ids = self._encode_text(prompt, options, context, version)
         if not ids:
             raise InputError("the prompt is empty")
-        if len(ids) >= context:
+        if len(ids) + (options.max_tokens != 0) > context:
             raise TooLongError(
                 f"the prompt has {len(ids)} tokens, but the context of {self.name} holds {context}, "
                 "the answer included; shorten it"
@@ -149,17 +179,18 @@ class Tokenizer:
             raise InputError("the prompt is empty")
         if options.thinking is not None:
             self._note_ignored_thinking()
-        as_written = plain and options.system is None
+        as_written = plain and options.system is None and not options.tools
         messages = [] if as_written else self._messages(prompt, options, version)
-        text = str(prompt) if as_written else json.dumps(messages, ensure_ascii=False, default=str)
+        text = (
+            str(prompt)
+            if as_written
+            else json.dumps([messages, calls.offered(options)], ensure_ascii=False, default=str)
+        )
         if len(text) > min(context * _LONGEST_TOKEN, LONGEST_RECORD):
             raise TooLongError(
                 f"the prompt has {len(text)} characters, too many for a context of {context} tokens"
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid UTF-8: {error}") from None
+        _require_utf8(text)
 
         if as_written:
             return self._encode_raw(text) if version > 1 else self._tokenizer.encode(text, verbose=False)
@@ -168,7 +199,7 @@ class Tokenizer:
         return self._apply(messages, options, sanitize_control_tokens=version > 1, **{ending: True})
 
     def _note_ignored_thinking(self) -> None:
-        if not self._ignored_thinking and "enable_thinking" not in str(self._tokenizer.chat_template):
+        if not self._ignored_thinking and "enable_thinking" not in self.template:
             _log.warning(
                 "%s has no switch for thinking in its chat template, so that option is ignored", self.name
             )
@@ -190,7 +221,7 @@ class Tokenizer:
         if options.raw:
             raise InputError("raw takes text, not messages")
         if not self.has_template:
-            raise InputError(f"{self.name} has no chat template for messages or a system prompt")
+            raise InputError(f"{self.name} has no chat template for messages, a system prompt or tools")
         given: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages = [*given] if version == 1 else self._for_template(spellings.standard(given), options)
         if not any(message["content"].strip() for message in messages):
@@ -199,18 +230,26 @@ class Tokenizer:
             if messages[0]["role"] == "system":
                 raise InputError("the messages have a system prompt already; leave out one of the two")
             messages.insert(0, {"role": "system", "content": options.system})
+        if (tools := calls.offered(options)) and not self._takes_tools:
+            return calls.with_tools_described(messages, tools)
         return messages
+
+    @property
+    def _takes_tools(self) -> bool:
+        return bool(re.search(r"\btools\b", self.template))
 
     def _for_template(
         self, messages: list[dict[str, Any]], options: GenerationOptions
     ) -> list[dict[str, Any]]:
         """Puts messages as the template reads them, and refuses what it would ignore."""
-        template = str(self._tokenizer.chat_template)
+        template = self.template
         for message in messages:
             if message["role"] == "developer" and "developer" not in template:
                 message["role"] = "system"
             if isinstance(message.get("tool_calls"), list | tuple):
                 message["tool_calls"] = [*map(spellings.with_parsed_arguments, message["tool_calls"])]
+                if "tool_calls" not in template:
+                    message["content"] = calls.with_calls_written(message)
             # The template would look for these tags in the content, where they are now mere text.
             content = message["content"]
             if message["role"] == "assistant" and "</think>" in template and "</think>" in content:
@@ -223,10 +262,15 @@ class Tokenizer:
         return messages
 
     def _apply(self, messages: list[dict[str, Any]], options: GenerationOptions, **arguments: Any) -> Any:
+        variables = options.chat_template_kwargs or {}
+        # These would reach transformers and not the template, and one of them replaces the template.
+        reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        if refused := sorted(variables.keys() & reserved - {"documents"}):
+            raise InputError(f"chat_template_kwargs cannot set {refused[0]!r}")
+        arguments |= {"date_string": _DATE, **variables}
         arguments |= {} if options.thinking is None else {"enable_thinking": options.thinking}
+        arguments |= {"tools": tools} if self._takes_tools and (tools := calls.offered(options)) else {}
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, return_dict=False, date_string=_DATE, **arguments
-            )
+            return self._tokenizer.apply_chat_template(messages, return_dict=False, **arguments)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template of {self.name} refused the prompt: {error!s:.400}") from None
