@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -15,6 +16,7 @@ from benchmarks import servers
 from benchmarks.servers import CHAT, COMPLETIONS
 from tests.cli.test_cluster import free_address
 from tests.support import reference, tiny
+from tests.support.tools import PLACE, TOOLS
 from tts_jax.server import limits
 
 # The client calls the completions route deprecated.
@@ -196,10 +198,61 @@ def test_models_and_the_tokenizer(server, client, folder):
     assert json.loads(server.fetch("/tokenizer_info")[1])["eos_token"] == "<end>"
 
 
-def test_tools_that_need_not_be_called_and_neutral_values_are_ignored(client):
-    tools = [{"type": "function", "function": {"name": "search"}}]
-    neutral = {"tools": tools, "tool_choice": "auto", "frequency_penalty": 0.0, "logit_bias": {}}
-    assert chat(client, "Hi", max_tokens=8, **neutral).choices == chat(client, "Hi", max_tokens=8).choices
+def test_neutral_values_change_nothing(client):
+    neutral = {"tools": TOOLS, "tool_choice": "none", "frequency_penalty": 0.0, "logit_bias": {}}
+    plain, other = (chat(client, "Hi", max_tokens=9, **each).choices[0].message for each in ({}, neutral))
+    assert plain == other
+
+
+def test_an_answer_follows_its_schema_or_regex(client):
+    options = {"response_format": {"type": "json_schema", "json_schema": {"name": "p", "schema": PLACE}}}
+    for choice in chat(client, "Where?", n=3, temperature=1, **options).choices:
+        jsonschema.validate(json.loads(choice.message.content), PLACE)
+    assert texts(complete(client, "a", extra_body={"structured_outputs": {"regex": "yes"}})) == ["yes"]
+
+
+def test_a_call_comes_whole_or_streamed_and_its_result_goes_back(client):
+    tool = {"type": "function", "function": {"name": "go", "parameters": PLACE}}
+    options = {"tools": [tool, TOOLS[1]], "tool_choice": tool, "temperature": 1, "seed": 5, "model": "any"}
+    messages = [{"role": "user", "content": "Go"}]
+    (whole,) = client.chat.completions.create(messages=messages, **options).choices
+    with client.chat.completions.stream(messages=messages, **options) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    (call,), (same,) = whole.message.tool_calls, streamed.message.tool_calls
+    assert (whole.finish_reason, streamed.finish_reason) == ("tool_calls", "tool_calls")
+    assert (call.function.name, whole.message.content, streamed.message.content) == ("go", None, "")
+    assert (call.id, call.function.arguments) == (same.id, same.function.arguments)
+    jsonschema.validate(json.loads(call.function.arguments), PLACE)
+    messages += [whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Arrived"}]
+    later = client.chat.completions.create(
+        messages=messages, max_tokens=1, **options | {"tool_choice": "auto"}
+    )
+    assert later.usage.prompt_tokens_details.cached_tokens > len(json.dumps(tool))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_scores_a_prompt_as_evaluators_ask(client, stream):
+    prompt = [*b"Scored \xc3\xa9"]
+    reply = complete(client, [prompt], echo=True, logprobs=1, max_tokens=1, seed=1234, stream=stream)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    scored, rows = choices[-1].logprobs, reference.logits(tiny.model(), prompt)
+    rows -= np.logaddexp.reduce(rows, -1, keepdims=True)
+    assert "".join(each.text for each in choices).startswith("Scored é")
+    assert (scored.token_logprobs[0], scored.top_logprobs[0], len(scored.tokens)) == (None, None, 10)
+    expected = rows[range(9), [*prompt[1:], rows[-1].argmax()]]
+    np.testing.assert_allclose(scored.token_logprobs[1:], expected, atol=2e-3)
+    np.testing.assert_allclose(
+        [max(each.values()) for each in scored.top_logprobs[1:]], rows.max(-1), atol=2e-3
+    )
+    assert scored.token_logprobs[-1] == max(scored.top_logprobs[-1].values())
+
+
+def test_chat_lists_the_likeliest_tokens(client):
+    (choice,) = chat(client, "Hi", logprobs=True, top_logprobs=3, max_tokens=5).choices
+    for token in choice.logprobs.content:
+        best, second, third = token.top_logprobs
+        assert token.bytes == best.bytes
+        assert token.logprob == best.logprob > second.logprob > third.logprob
 
 
 HELLO = {"prompt": SECRET, "messages": [{"role": "user", "content": SECRET}]}
@@ -220,9 +273,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
         (CHAT, HELLO | {"temperature": -1}, 400, "temperature cannot be -1"),
         (CHAT, HELLO | {"max_tokens": 0}, 400, "max_tokens cannot be 0"),
         (CHAT, HELLO | {"max_tokens": CONTEXT, "stream": True}, 400, "context has room for"),
-        (CHAT, HELLO | {"tool_choice": "required"}, 400, "tool_choice cannot be 'required'"),
-        (CHAT, HELLO | {"frequency_penalty": 0.5}, 400, "frequency_penalty cannot be 0.5"),
-        (CHAT, HELLO | {"chat_template_kwargs": {"x": 1}}, 400, "chat_template_kwargs.x"),
+        (CHAT, HELLO | {"tool_choice": "required"}, 400, "no such tool"),
+        (CHAT, HELLO | {"min_tokens": 5}, 400, "min_tokens cannot be 5"),
+        (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, 400, "cannot set"),
+        (CHAT, HELLO | {"guided_json": {"type": "thing"}}, 400, "cannot compile the JSON schema"),
+        (CHAT, HELLO | {"logit_bias": {"x": 1}}, 400, "logit_bias"),
+        (CHAT, HELLO | {"tools": [3]}, 400, "not a function"),
         (CHAT, HELLO | {"stop": ["a"] * 33}, 400, "33 stop strings, and the limit is 32"),
         (CHAT, HELLO | {"stop": "a" * 129}, 400, "limit of 128 characters"),
         (CHAT, HELLO | {"n": 129}, 400, "the limit is 128"),
@@ -233,8 +289,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
         (COMPLETIONS, {"prompt": [1, "a"]}, 400, "a list of token ids"),
         (COMPLETIONS, {"prompt": [2**40]}, 400, f"no token {2**40}"),
         (COMPLETIONS, {"prompt": "a" * CONTEXT}, 400, f"has {CONTEXT} tokens"),
-        (COMPLETIONS, HELLO | {"echo": True}, 400, "echo cannot be True"),
-        (COMPLETIONS, HELLO | {"logprobs": 1}, 400, "logprobs must be 0"),
+        (CHAT, HELLO | {"echo": True}, 400, "echo is for"),
+        (COMPLETIONS, HELLO | {"logprobs": 21}, 400, "logprobs cannot be 21"),
         ("/detokenize", {"tokens": [-1]}, 400, "no token -1"),
         (CHAT, None, 405, "Method Not Allowed"),
         ("/v1/embeddings", {}, 404, "Not Found"),

@@ -27,7 +27,7 @@ def engine(tmp_path_factory):
     """It answers a question mark with reasoning and an end token, and a zero with digits for ever."""
     words, logits = tiny.tokenizer(), [[0] * 258 for _ in range(258)]
     words.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
-    words.chat_template = "{{ messages[-1].content }}"
+    words.chat_template = "{{ messages[-1].content }}{# It may write </think>. #}"
     for tokens in (RECITED, b"0120"):
         for token, following in itertools.pairwise(tokens):
             logits[token][following] = 100
@@ -95,6 +95,14 @@ def test_reasoning_and_the_answer_come_apart(run):
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     assert ["".join(x.get(name, "") for x in deltas) for name in ("reasoning", "content")] == ["hm", "Yes!"]
     assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_a_grammar_begins_after_the_reasoning(run):
+    body = {"messages": [{"role": "user", "content": "Well?"}], "regex": "No|Yes!"}
+    (choice,) = run(lambda app: Client(app, body | {"logit_bias": {89: 1}}, "/v1/chat/completions").whole())[
+        "choices"
+    ]
+    assert choice["message"] == {"role": "assistant", "reasoning": "hm", "content": "Yes!"}
 
 
 def test_a_client_that_stops_reading_holds_up_no_one_and_then_gets_all_at_once(run, engine):

@@ -110,7 +110,7 @@ def test_a_stop_string_sees_the_special_tokens_that_it_spells_out(kind, stop, te
 def test_reasoning_is_found_between_special_tokens():
     stream = TextStream(backend := TOKENIZERS["split"], ())
     assert "".join(map(stream.push, backend.encode("<think>a<s></think>b").ids)) == "ab"
-    assert stream.parts() == ("a", "b")
+    assert stream.parts() == ("a", "b", [])
 
 
 def parts_of_the_whole(end_of_prompt, text, tagged):
@@ -135,8 +135,9 @@ def test_pieces_join_to_the_reasoning_and_the_answer(kind):
             pieces += [stream.take()] if rng.random() < 0.7 else []
         text += stream.flush()
         reasoning, answer = parts_of_the_whole(end_of_prompt, text, stream.with_reasoning_tags())
-        assert [*map("".join, zip(*pieces, stream.take(), strict=True))] == [text, reasoning or "", answer]
-        assert stream.parts() == (reasoning, answer)
+        *texts, calls = zip(*pieces, stream.take(), strict=True)
+        assert ([*map("".join, texts)], any(calls)) == ([text, reasoning or "", answer], False)
+        assert stream.parts() == (reasoning, answer, [])
         assert stream.take() == ("", "", "")
 
 
@@ -145,4 +146,4 @@ def test_reasoning_and_answer_are_given_before_the_end():
     for text, reasoning, answer in [("<think>\na \n</", "a", ""), ("think>\n\nb ", "", "b ")]:
         for token in text.encode():
             stream.push(token)
-        assert stream.take() == (text, reasoning, answer)
+        assert stream.take() == (text, reasoning, answer, ())

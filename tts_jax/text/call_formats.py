@@ -61,7 +61,9 @@ class Hermes(CallFormat):
             if not (isinstance(each, dict) and isinstance(each.get("name"), str)):
                 return []
             arguments = each.get("arguments", each.get("parameters", {}))
-            if not isinstance(arguments := _decoded(arguments) if isinstance(arguments, str) else arguments, dict):
+            if not isinstance(
+                arguments := _decoded(arguments) if isinstance(arguments, str) else arguments, dict
+            ):
                 return []
             calls.append(Call(each["name"], arguments))
         return calls
