@@ -138,7 +138,7 @@ def test_pieces_join_to_the_reasoning_and_the_answer(kind):
         *texts, calls = zip(*pieces, stream.take(), strict=True)
         assert ([*map("".join, texts)], any(calls)) == ([text, reasoning or "", answer], False)
         assert stream.parts() == (reasoning, answer, [])
-        assert stream.take() == ("", "", "")
+        assert stream.take() == ("", "", "", ())
 
 
 def test_reasoning_and_answer_are_given_before_the_end():
