@@ -8,6 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import nbformat
 import numpy as np
@@ -37,17 +38,56 @@ def large(tmp_path):
     return str(tmp_path / "large")
 
 
-@pytest.mark.full
-def test_the_python_examples_run(target, drafter):
-    text = "".join(page.read_text() for page in PAGES)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    code = code.replace('Instruct")\nprint(engine', f'Instruct", drafter="{drafter}")\nprint(engine')
-    code = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(target))
-    names = {}
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(drafter)), names)
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def check_python(names):
     assert len(names["results"]) == 2
     assert names["out"].mask[:, 0].all()
     assert names["kept"].mean() - 1 == pytest.approx(2.28, abs=0.05)
+
+
+def check_rl(names):
+    """A tiny model's rewards are mostly noise, so this checks the parts of the last step."""
+    model, params, tokens, mask, sampled = map(names.get, ("model", "params", "tokens", "mask", "sampled"))
+    advantages = np.resize([1.0, -1.0], (len(tokens), 1))
+
+    def logprobs(tensors):
+        every = np.array(jax.nn.log_softmax(model.logits(tensors, tokens[:, :-1])))
+        return np.take_along_axis(every, tokens[:, 1:, None], -1)[..., 0] * mask[:, 1:]
+
+    assert np.abs(logprobs(params) - sampled[:, 1:]).sum() / mask.sum() < 0.1
+    stepped, _ = names["train"](params, names["optimizer"].init(params), tokens, mask, sampled, advantages)
+    assert (advantages * (logprobs(stepped) - logprobs(params))).sum() > 0
+    for name, held in names["engine"].weights.target.items():
+        np.testing.assert_array_equal(held, params[name].astype(held.dtype))
+    assert sum(each.stats.updates for each in names["answers"]) > 0
+    assert Path("trained/model.safetensors").is_file()
+
+
+def check_extending(names):
+    assert names["guessed"].token_ids == names["learned"].token_ids == names["checked"].token_ids
+    assert names["lossy"].token_ids != names["checked"].token_ids
+    assert [row.arm for row in names["rows"]] == ["plain", "mine", "ngram"]
+
+
+CHECKS = {"python.md": check_python, "rl.md": check_rl, "extending.md": check_extending}
+"""What a page's examples must show, beyond running."""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def test_the_python_examples_run(page, target, drafter):
+    code = examples(page).replace(
+        'Instruct")\nprint(engine', f'Instruct", drafter="{drafter}")\nprint(engine'
+    )
+    code = re.sub(r"HuggingFaceTB/SmolLM2-(1\.7B|360M)-Instruct", lambda _: str(target), code)
+    code = code.replace("range(STEPS)", "range(2)")
+    names = {"__name__": "__main__"}
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(drafter)), names)
+    if check := CHECKS.get(page.name):
+        check(names)
 
 
 def commands():

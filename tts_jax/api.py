@@ -12,11 +12,14 @@ from jax.experimental import multihost_utils
 
 from tts_jax.drafters.base import Weights
 from tts_jax.errors import InputError, validated
-from tts_jax.loading import buckets, hardware, meshes
+from tts_jax.loading import buckets, hardware, meshes, rehearsal
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.footprint import Budget
+from tts_jax.loading.objects import Objects
 from tts_jax.loading.pair import Pair
 from tts_jax.models import sharding
+from tts_jax.models.language_model import LanguageModel
+from tts_jax.models.network import Tensors
 from tts_jax.ops.cpu import library
 from tts_jax.options import DEFAULT_MODEL, EngineOptions
 from tts_jax.serving.client import Client
@@ -31,15 +34,23 @@ from tts_jax.system.progress import Progress, silent
 from tts_jax.text.tokenizer import Tokenizer
 
 
-def load(model: str | Path = DEFAULT_MODEL, *, progress: Progress = silent, **options: Any) -> "Engine":
+def load(
+    model: str | Path | tuple[LanguageModel, Tensors] = DEFAULT_MODEL,
+    *,
+    progress: Progress = silent,
+    **options: Any,
+) -> "Engine":
     """Loads a target and its drafter.
 
     Args:
-        model: A Hub id, which `@revision` may follow, or a folder.
+        model: A Hub id, which `@revision` may follow, a folder, or a model with its tensors. That needs
+            a `tokenizer`: a Hub id, a folder or a tokenizer of transformers.
         progress: Is told of loading and compiling.
-        **options: The fields of `EngineOptions`, such as `drafter`, `dtype` and `adapt`.
+        **options: The fields of `EngineOptions`, such as `drafter`, `dtype` and `adapt`. `drafter` may
+            also be a `Drafter`, alone or with its tensors, and `verify` may be a rule.
     """
-    engine = Engine(validated(EngineOptions, {"model": model, **options}), progress)
+    objects, names = Objects().taking({"model": model, **options})
+    engine = Engine(validated(EngineOptions, names), progress, objects=objects)
     jax.block_until_ready(engine.weights)
     return engine
 
@@ -60,34 +71,37 @@ class Engine(Client):
         options: EngineOptions,
         progress: Progress = silent,
         opened: Mapping[str, Checkpoint] | None = None,
+        objects: Objects | None = None,
     ) -> None:
-        self.options = options
         if hardware.on_cpu():
             # Compiling the kernels, once for a machine, need not wait for the first program.
             concurrent.futures.ThreadPoolExecutor(1).submit(library.load)
         with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
             # The tokenizer's library is imported while the Hub answers.
             other_thread.submit(importlib.import_module, "transformers")
-            self.pair = pair = Pair(options, dict(opened or {}), on_cpu=hardware.on_cpu())
+            self.pair = pair = Pair(options, dict(opened or {}), objects, on_cpu=hardware.on_cpu())
         # Hosts must make the same plans, even if their processors differ.
         pair.device = hosts.agreed(pair.device)
         self.decoder, self.dtype, self.drafter_name = pair.decoder, pair.dtype, pair.drafter_name
         self.tokenizer = Tokenizer(pair.target.name, pair.target.tokenizer_file(), options.chat_template)
         pair.require_same_tokens(self.tokenizer)
 
+        if pair.objects.drafter is not None:
+            rehearsal.require_fitting_trees(pair)
+
         self.budget = Budget.at_hand(pair, options.mesh)
         config, shape = pair.target.model.config, self.budget.shape
         self.budget.require_room(min(buckets.SMALLEST, config.context_length))
         self.mesh = meshes.build(shape, config)
-        # Engines share the forms of the weights that they have in common, and no other form stays alive.
-        forms = ((pair.target, pair.int8_target), (pair.drafter, pair.int8_drafter))
-        self._held = [each.hold(pair.dtype, self.mesh, int8) for each, int8 in forms if each]
+        self._hold_weights()
         self.batch_size = self.budget.batch_size
 
         # Of a program's results, only an adapter needs a config to be placed.
         adapted = pair.drafter.model.config if pair.drafter else None
         place = self.mesh and functools.partial(sharding.shardings, self.mesh, config=adapted)
-        stored = Executables(options) if pair.on_cpu and not self.mesh else None
+        # A stored program's key cannot see into the caller's code. JAX's own cache goes by what was traced.
+        is_ours = not (pair.objects.are_given or pair.has_own_rule)
+        stored = Executables(options) if pair.on_cpu and not self.mesh and is_ours else None
         if not stored:
             enable_persistent_cache()
         self._progress, self.requests = progress, Requests(pair, self.tokenizer, self.budget)
@@ -104,6 +118,10 @@ class Engine(Client):
         self.scheduler = Scheduler(device, pair, self.budget, self.requests)
 
     @property
+    def options(self) -> EngineOptions:
+        return self.pair.options
+
+    @property
     def weights(self) -> Weights:
         """The arrays that `decoder` takes, loaded on first use."""
         return self.scheduler.device.weights
@@ -116,11 +134,26 @@ class Engine(Client):
         """Drops what the drafter has learned, and the prompts that the cache holds."""
         self.scheduler.forget()
 
+    def update_weights(self, tensors: Tensors) -> None:
+        """Gives the target new tensors of the same names and shapes, for which no program is compiled.
+
+        They are cast, quantised and placed as the old ones were. Running answers go on under them.
+        The cached prompts are dropped, and what the drafter has learned is kept.
+        """
+        weights, name = self.weights, self.pair.target.name
+        target = self.pair.retarget(tensors, weights.target, self.mesh)
+        self.scheduler.replace_weights(weights._replace(target=target))
+        self._hold_weights()
+        if name != self.pair.target.name:
+            # Requests keep the description that results report.
+            self.requests = Requests(self.pair, self.tokenizer, self.budget)
+
     def replace(self, **options: Any) -> "Engine":
         """An engine with some options of `load` changed, which shares the weights already loaded."""
-        changed = validated(EngineOptions, {**self.options.model_dump(), **options})
+        objects, names = self.pair.objects.taking(options, self.pair.target)
+        changed = validated(EngineOptions, {**self.options.model_dump(), **names})
         self.scheduler.free_cache()
-        return Engine(changed, self._progress, self.pair.opened)
+        return Engine(changed, self._progress, self.pair.opened, objects)
 
     def save_adapter(self, folder: str | Path) -> None:
         """Writes the adapter that the latest call or chat used to a new folder."""
@@ -132,6 +165,8 @@ class Engine(Client):
                 adapter and multihost_utils.process_allgather(dict(adapter.parameters), tiled=True)
             )
         )
+        if masters and not drafter:
+            raise InputError(f"{self.drafter_name} has no files, by which an adapter could know it")
         if not (learner and masters and drafter):
             raise InputError("there is no adapter to save; generate with adapt 'on' and scope 'run' first")
         manifest = adapters.Manifest.describe(learner.trains, self.pair.target, drafter)
@@ -139,3 +174,9 @@ class Engine(Client):
         hosts.from_leader(
             lambda: adapters.save(Path(folder).expanduser(), parameters, manifest, drafter.model.packing)
         )
+
+    def _hold_weights(self) -> None:
+        """Engines share the forms of the weights that they have in common, and no other form stays alive."""
+        pair = self.pair
+        forms = ((pair.target, pair.int8_target), (pair.drafter, pair.int8_drafter))
+        self._held = [each.hold(pair.dtype, self.mesh, int8) for each, int8 in forms if each]

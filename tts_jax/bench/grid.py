@@ -1,15 +1,20 @@
 """A benchmark's run file: the options of `generate`, and the arms that vary them."""
 
 import itertools
+import pkgutil
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
 from tts_jax.errors import InputError, naming, validated
 from tts_jax.jobs import named_sets
 from tts_jax.options import EngineOptions, GenerationOptions, Options
+
+if TYPE_CHECKING:
+    from tts_jax.loading.objects import Objects
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 PLAIN = "plain"
@@ -18,6 +23,9 @@ _DEFAULTS = {"seed": 0, "max_tokens": 128, "batch_size": 1}
 _DEFAULT_ARMS = ({"name": "default"}, {"name": "ngram", "drafter": "ngram"})
 _NOT_GRIDS = ("stop", "drafter_taps")
 _OF_THE_TARGET = {"model", "chat_template", "generation_config", "dtype", "quantize", "mesh", "batch_size"}
+_MAY_BE_OBJECTS = ("drafter", "verify")
+# No part begins with an underscore, since importing a `__main__` runs a program.
+_IMPORT_NAME = re.compile(r"[A-Za-z]\w*(\.[A-Za-z]\w*)*:[A-Za-z]\w*")
 
 
 class BenchOptions(Options, frozen=True):
@@ -38,13 +46,17 @@ KEYS = {*BenchOptions.model_fields, *EngineOptions.model_fields, *GenerationOpti
 
 
 class Arm(NamedTuple):
-    """`baseline` names the plain arm with the same target and the same settings of generation."""
+    """`baseline` names the plain arm with the same target and the same settings of generation.
+
+    `objects` hold a drafter or a rule of the caller's.
+    """
 
     name: str
     engine: EngineOptions
     generation: GenerationOptions
     baseline: str
     handicap: str | None = None
+    objects: "Objects | None" = None
 
 
 def expand(given: Mapping[str, Any]) -> tuple[BenchOptions, list[Arm]]:
@@ -66,6 +78,9 @@ def expand(given: Mapping[str, Any]) -> tuple[BenchOptions, list[Arm]]:
             with naming(name := _label(title, chosen)):
                 if (handicap := values.pop("handicap", None)) not in (None, "pruned", "random"):
                     raise InputError(f"handicap cannot be {handicap!r}; it is pruned or random")
+                objects, values = _take_objects(values)
+                if objects and handicap and objects.has_drafter:
+                    raise InputError("a handicap needs a drafter that is loaded by name")
                 engine, generation = _split(values)
                 kept = engine.model_dump(include=_OF_THE_TARGET)
                 plain = (EngineOptions(**kept, drafter="none", verify=_plain_rule(engine)), generation)
@@ -74,7 +89,7 @@ def expand(given: Mapping[str, Any]) -> tuple[BenchOptions, list[Arm]]:
                     arms[label] = Arm(label, *plain, label)
                 if name in arms:
                     raise InputError("two arms have this name")
-                arms[name] = Arm(name, engine, generation, baselines[plain], handicap)
+                arms[name] = Arm(name, engine, generation, baselines[plain], handicap, objects)
     return bench, list(arms.values())
 
 
@@ -85,6 +100,27 @@ def _combinations(values: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict
     for point in itertools.product(*axes.values()):
         chosen = dict(zip(axes, point, strict=True))
         yield chosen, values | chosen
+
+
+def _take_objects(values: dict[str, Any]) -> tuple["Objects | None", dict[str, Any]]:
+    given = {key: _imported(values[key]) for key in _MAY_BE_OBJECTS if key in values}
+    if all(isinstance(each, str | Path) for each in given.values()):
+        return None, values
+    from tts_jax.loading.objects import Objects  # Only now, so that a bad run file is refused without JAX.
+
+    objects, names = Objects().taking(given)
+    return objects if objects.are_given else None, values | names
+
+
+def _imported(value: Any) -> Any:
+    """The object that a name such as `my_module:rule` stands for. A folder of that name comes first."""
+    if not (isinstance(value, str) and _IMPORT_NAME.fullmatch(value)) or Path(value).exists():
+        return value
+    try:
+        return pkgutil.resolve_name(value)
+    except Exception as error:  # A module is a program, and may raise anything.
+        hint = "; is its folder in PYTHONPATH?" if isinstance(error, ModuleNotFoundError) else ""
+        raise InputError(f"cannot import {value}: {error!r:.400}{hint}") from error
 
 
 def _split(values: Mapping[str, Any]) -> tuple[EngineOptions, GenerationOptions]:
@@ -104,4 +140,13 @@ def _plain_name(chosen: Mapping[str, Any], partner: str, taken: Mapping[str, Arm
 
 
 def _label(title: str, chosen: Mapping[str, Any]) -> str:
-    return ", ".join([title, *(f"{key.replace('_', ' ')} {value}" for key, value in chosen.items())])
+    return ", ".join([title, *(f"{key.replace('_', ' ')} {_shown(key, x)}" for key, x in chosen.items())])
+
+
+def _shown(key: str, value: Any) -> Any:
+    if key not in _MAY_BE_OBJECTS or isinstance(value, str | Path):
+        return value
+    from tts_jax.loading.objects import name_of
+
+    # The fields of a small dataclass tell it from others of its class.
+    return text if re.fullmatch(r"\w+\(.{1,60}\)", text := repr(value)) else name_of(value)

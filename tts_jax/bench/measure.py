@@ -57,6 +57,10 @@ class Benchmark:
     def __init__(self, options: BenchOptions, arms: Sequence[Arm], progress: Progress) -> None:
         self._options, self._progress, self._path = options, progress, options.output / "measurements.json"
         self._stored = stored = self._open()
+        if stored.digest and (own := [arm.name for arm in arms if arm.objects]):
+            raise InputError(
+                f"the code of {own[0]} may have changed since {options.output} was begun, so it cannot go on"
+            )
         sets = _read_sets(options, stored.format_version)
         self.arms = arms
         opened = {name: Checkpoint.reopen(name, earlier) for name, earlier in stored.identities.items()}
@@ -66,7 +70,7 @@ class Benchmark:
         for arm in arms:
             with naming(arm.name):
                 as_begun = {"generation_config": "sampling"} if stored.format_version == 1 else {}
-                engine = Engine(arm.engine.model_copy(update=as_begun), progress, opened)
+                engine = Engine(arm.engine.model_copy(update=as_begun), progress, opened, arm.objects)
                 opened |= engine.pair.opened
                 used = [each.source for each in (engine.pair.target, engine.pair.drafter) if each]
                 identities |= {name: x.identity for name, x in engine.pair.opened.items() if x.source in used}
@@ -76,7 +80,8 @@ class Benchmark:
                 for name, records in sets.items():
                     self._requests[arm.name, name] = engine.prepare(records, arm.generation)
         texts = {name: [(x.prompt, x.later_turns, x.options) for x in each] for name, each in sets.items()}
-        subject = pydantic.TypeAdapter(Any).dump_json((arms, texts), exclude_defaults=True)
+        described = [(*arm[:-1], "objects") if arm.objects else arm[:-1] for arm in arms]
+        subject = pydantic.TypeAdapter(Any).dump_json((described, texts), exclude_defaults=True)
         digest = hashlib.sha256(subject).hexdigest()[:16]
         if stored.digest not in ("", digest):
             raise InputError(
@@ -176,6 +181,5 @@ def _handicapped(engine: Engine, handicap: str, progress: Progress) -> Engine:
         raise InputError("a handicap needs a drafter with a checkpoint of its own")
     name = f"{engine.drafter_name}, {handicap}"
     stand_in = {name: stand_ins.HANDICAPS[handicap](engine.drafter_name)}
-    return Engine(
-        engine.options.model_copy(update={"drafter": name}), progress, stand_in | engine.pair.opened
-    )
+    options = engine.options.model_copy(update={"drafter": name})
+    return Engine(options, progress, stand_in | engine.pair.opened, engine.pair.objects)

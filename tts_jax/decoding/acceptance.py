@@ -1,5 +1,6 @@
 """From the target's logits over a tree to the tokens that each row commits."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,7 +16,19 @@ from tts_jax.core.tree import NO_TOKEN, Tree
 from tts_jax.decoding.logprobs import Likeliest
 from tts_jax.decoding.state import Judgement, RoundInfo, State, Status
 from tts_jax.drafters.base import Proposal
-from tts_jax.verify import AnyRule, Coupled, Rule, RuleWithMemory, Verdict, coupled, match
+from tts_jax.errors import InputError
+from tts_jax.verify import (
+    AnyRule,
+    Coupled,
+    Rule,
+    RuleWithMemory,
+    TreeRule,
+    Verdict,
+    built_in_name,
+    coupled,
+    match,
+)
+from tts_jax.verify.certain import as_drafts
 from tts_jax.verify.matching import walk
 from tts_jax.verify.shortlist import on_shortlists
 
@@ -30,6 +43,9 @@ def accept(
 ) -> Judgement:
     """Only the tokens `allowed` after a node can follow it, if any are given."""
     tree = proposal.tree
+    if proposal.distribution is None:
+        # Tokens with no distribution behind them are guesses, however their tree was built.
+        tree = dataclasses.replace(tree, routes=None)
     drafted = jnp.where(tree.ancestry(), tree.tokens[:, None], NO_TOKEN)[..., 1:]
     masked = logits if allowed is None else only(allowed, logits)
     wanted = probabilities(masked, state.sampling, state.transcript, drafted)
@@ -40,6 +56,12 @@ def accept(
 
     if isinstance(rule, Coupled):
         verdict = couple(rule)
+    elif isinstance(rule, TreeRule):
+        verdict = jax.vmap(functools.partial(_judge_any_tree, rule))(keys, tree, wanted, masked)
+    elif not built_in_name(rule):
+        # The caller's rule need not be exact, so matching must never stand in for it.
+        drafts = jax.vmap(as_drafts)(tree, proposal.distribution, wanted, state.sampling.is_matched)
+        verdict, memory = jax.vmap(functools.partial(_judge, rule))(keys, *drafts, wanted, memory)
     else:
         judge = jax.vmap(functools.partial(_judge, rule))
         verdict, memory = judge(keys, tree, proposal.distribution, wanted, memory)
@@ -77,17 +99,35 @@ def _judge(
     wanted: Distribution,
     memory: Any,
 ) -> tuple[Verdict, Any]:
-    """The verdict of one row that samples."""
+    """The verdict of one row."""
     tree, draft_probs, target_probs, token_of = on_shortlists(key, tree, proposed, wanted)
     if tree.kind == "ranked":
         verdict = match(key, tree, target_probs)
     else:
-        assert draft_probs is not None, "independent drafts come with their distributions"
+        assert draft_probs is not None
         if isinstance(rule, RuleWithMemory):
             verdict, memory = rule(key, tree, draft_probs, target_probs, memory)
         else:
             verdict = rule(key, tree, draft_probs, target_probs)
+    verdict = _checked(verdict)
     return verdict._replace(token=token_of(verdict)), memory
+
+
+def _judge_any_tree(
+    rule: TreeRule, key: PRNGKeyArray, tree: Tree, wanted: Distribution, logits: Float[Array, "N V"]
+) -> Verdict:
+    probs = wanted.probs
+    if wanted.tokens is not None:
+        probs = jnp.zeros_like(logits).at[jnp.arange(len(logits))[:, None], wanted.tokens].add(probs)
+    return _checked(rule(key, tree, probs, logits))
+
+
+def _checked(verdict: object) -> Verdict:
+    parts = [jnp.asarray(x) for x in jax.tree.leaves(verdict)]
+    if len(parts) != 2 or any(x.ndim or not jnp.issubdtype(x.dtype, jnp.integer) for x in parts):
+        given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in parts)
+        raise InputError(f"a rule must return a Verdict of two integers, a node and a token, not ({given})")
+    return Verdict(*(x.astype(jnp.int32) for x in parts))
 
 
 def _cut(

@@ -7,7 +7,7 @@ from tts_jax.drafters.model import ModelDrafter
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.errors import InputError
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.verify import RULES, AnyRule
+from tts_jax.verify import RULES, AnyRule, built_in_name
 from tts_jax.verify.greedy_block import GreedyBlock
 
 
@@ -29,7 +29,7 @@ def decoder(
     Args:
         target: The model whose text is wanted.
         drafter: What proposes tokens. None is plain decoding.
-        rule: A name, or a function that verifies independent drafts.
+        rule: A name, or a `Rule`, `RuleWithMemory` or `TreeRule` of your own.
         learner: Trains the drafter. None leaves it frozen.
         drafts: K, the drafts in a round.
         draft_length: L, the tokens in a draft.
@@ -47,9 +47,16 @@ def decoder(
         raise InputError(f"shortlist must be at least 0, not {shortlist}")
     if isinstance(rule, str) and rule not in RULES:
         raise InputError(f"unknown rule {rule!r}; choose from {', '.join(RULES)}")
+    if drafter is not None:
+        require_drafter(drafter)
+        if not all(0 <= tap <= target.config.num_hidden_layers for tap in drafter.taps):
+            raise InputError(f"taps {drafter.taps} must be from 0 to {target.config.num_hidden_layers}")
     if learner and not isinstance(drafter, TrainableDrafter):
         raise InputError("a learner needs a drafter with weights to train")
     chosen = RULES[rule] if isinstance(rule, str) else rule
+    require_rule(chosen)
+    if not built_in_name(chosen) and (drafter is None or isinstance(drafter, NoDrafter)):
+        raise InputError("plain decoding has no drafts for your rule to verify; give a drafter")
     shape = Shape(drafts, draft_length, nodes, min_gain, shortlist)
     composed = Decoder(target, drafter or NoDrafter(), chosen, learner, shape, stride)
     if isinstance(chosen, GreedyBlock) and (fault := _fault_for_gbv(composed)):
@@ -57,6 +64,30 @@ def decoder(
     if drafter and draft_length > (drafter.longest_draft or draft_length):
         raise InputError(f"this drafter drafts at most {drafter.longest_draft} tokens, not {draft_length}")
     return composed
+
+
+def require_drafter(drafter: object) -> None:
+    if not isinstance(drafter, Drafter):
+        raise InputError(
+            f"a drafter must be an instance of a subclass of tts_jax.Drafter, not {drafter!r:.80}"
+        )
+    _require_hashable(drafter)
+
+
+def require_rule(rule: object) -> None:
+    if not callable(rule) or isinstance(rule, type):
+        raise InputError(f"a rule must be a name, a function or a callable instance, not {rule!r:.80}")
+    _require_hashable(rule)
+
+
+def _require_hashable(part: object) -> None:
+    """It is part of a compiled program's key."""
+    try:
+        hash(part)
+    except TypeError as error:
+        raise InputError(
+            f"{type(part).__name__} must be hashable ({error}); make it a frozen dataclass with no arrays"
+        ) from None
 
 
 def _fault_for_gbv(composed: Decoder) -> str | None:

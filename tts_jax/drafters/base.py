@@ -123,7 +123,7 @@ class Proposal(NamedTuple):
 
     Attributes:
         tree: The candidates.
-        distribution: What each node's children were drawn from. Only independent drafts need it.
+        distribution: What each node's children were drawn from. Without it, the tree counts as guesses.
         logits: The same before any sampling setting. Only a trainable drafter needs them.
         record: Whatever `replay` needs to compute `logits` again, with rows on the leading axis.
         passes: How many times the drafter ran, where that varies from round to round.
@@ -182,7 +182,7 @@ class Drafter(abc.ABC):
 
     @abc.abstractmethod
     def propose(
-        self, weights: Weights, state: Any, transcript: Transcript, order: DraftRequest
+        self, weights: Weights, state: Any, transcript: Transcript, request: DraftRequest
     ) -> tuple[Any, Proposal]:
         """Continues the transcript, whose last token is the root of the tree."""
 
@@ -191,14 +191,14 @@ class TrainableDrafter(Drafter):
     """A drafter that a learner can improve."""
 
     @property
-    @abc.abstractmethod
     def packing(self) -> Packing:
-        """How its tensors are stacked and fused."""
+        """How its tensors are stacked and fused. Only LoRA and saved adapters need to know."""
+        return Packing(1, (1, 1, 1))
 
     @property
-    @abc.abstractmethod
     def depth_decay(self) -> float:
         """The loss of a draft's token k, from 0, is weighted by `depth_decay ** k`."""
+        return 0.8
 
     @abc.abstractmethod
     def replay(self, weights: Weights, state: Any, records: Any) -> Float[Array, "B S N V"]:

@@ -58,7 +58,7 @@ class FeedbackDrafter(NeuralDrafter):
         )
 
     def propose(
-        self, weights: Weights, state: Memory, transcript: Transcript, order: DraftRequest
+        self, weights: Weights, state: Memory, transcript: Transcript, request: DraftRequest
     ) -> tuple[Memory, Proposal]:
         module: FeedbackLayer = self._bind(weights)
 
@@ -69,10 +69,10 @@ class FeedbackDrafter(NeuralDrafter):
             outputs, fresh = module.step(hidden, block, state.cache, scratch)
             return (neural.with_level(scratch, fresh, growth), outputs), module.logits(outputs)
 
-        root = jnp.where(order.live[:, None], state.hidden, 0)[:, None]
-        carry = (neural.blank_scratch(state.cache, order), root.repeat(order.shape.drafts, axis=1))
-        _, growth, sources = neural.grow_tree(module.logits(root)[:, 0], read, carry, order)
-        return state, neural.recorded(growth, sources, state, transcript, order)
+        root = jnp.where(request.live[:, None], state.hidden, 0)[:, None]
+        carry = (neural.blank_scratch(state.cache, request), root.repeat(request.shape.drafts, axis=1))
+        _, growth, sources = neural.grow_tree(module.logits(root)[:, 0], read, carry, request)
+        return state, neural.recorded(growth, sources, state, transcript, request)
 
     def replay(self, weights: Weights, state: Memory, records: Record) -> Float[Array, "B S N V"]:
         """Runs all S trees a level at a time, since a node's input is its parent's output."""

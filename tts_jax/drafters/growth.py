@@ -63,34 +63,34 @@ class TreeBuilder(NamedTuple):
     levels: Level
 
     @classmethod
-    def blank(cls, order: DraftRequest) -> Self:
+    def blank(cls, request: DraftRequest) -> Self:
         """The root alone."""
-        batch, (count, length, nodes, *_) = len(order.live), order.shape
+        batch, (count, length, nodes, *_) = len(request.live), request.shape
         tokens = jnp.full((batch, count, length), NO_TOKEN, jnp.int32)
-        growing = order.live[:, None] & (jnp.arange(count) < nodes)
+        growing = request.live[:, None] & (jnp.arange(count) < nodes)
         lanes = Lanes(tokens, jnp.zeros_like(tokens), jnp.ones(growing.shape), growing)
         cells = jnp.zeros((batch, length, count), jnp.int32)
         return cls(jnp.int32(0), lanes, Level(cells, cells, jnp.full(cells.shape, _NO_NODE, jnp.float32)))
 
-    def draw(self, logits: Float[Array, "B K V"], order: DraftRequest) -> Drawn:
+    def draw(self, logits: Float[Array, "B K V"], request: DraftRequest) -> Drawn:
         """What may follow each lane's path, from the logits after it."""
-        return order.draw(logits, self.lanes.tokens, self.lanes.cells[:, :, self.depth - 1], self.depth)
+        return request.draw(logits, self.lanes.tokens, self.lanes.cells[:, :, self.depth - 1], self.depth)
 
-    def extend(self, drawn: Drawn, order: DraftRequest) -> Self:
-        lanes, level = _next_level(self.lanes, self.depth, drawn, order)
-        return self._replace(lanes=lanes)._add(level, order)
+    def extend(self, drawn: Drawn, request: DraftRequest) -> Self:
+        lanes, level = _next_level(self.lanes, self.depth, drawn, request)
+        return self._replace(lanes=lanes)._add(level, request)
 
-    def proposal(self, root: Int[Array, " B"], sources: Sources, order: DraftRequest) -> Proposal:
-        levels, size = self.levels, 1 + order.shape.nodes
-        grid = Grid(levels.tokens, levels.parents, _most_promising(levels.promise, order.shape.nodes))
+    def proposal(self, root: Int[Array, " B"], sources: Sources, request: DraftRequest) -> Proposal:
+        levels, size = self.levels, 1 + request.shape.nodes
+        grid = Grid(levels.tokens, levels.parents, _most_promising(levels.promise, request.shape.nodes))
         lanes = None
-        if order.sampled is not None:
-            routed = (self.lanes.tokens != NO_TOKEN) & order.sampled[:, None, None]
+        if request.sampled is not None:
+            routed = (self.lanes.tokens != NO_TOKEN) & request.sampled[:, None, None]
             lanes = jnp.where(routed, self.lanes.cells, NO_LANE)
         tree = jax.vmap(functools.partial(Tree.from_grid, size=size))(root, grid, lanes)
 
         cells = jax.vmap(lambda row: row.cells(size))(grid)
-        count, length = order.shape[:2]
+        count, length = request.shape[:2]
         below = jnp.where(cells < 0, 0, jnp.minimum(cells + count, count * length - 1))
 
         def by_node(values: Array) -> Array:
@@ -99,34 +99,34 @@ class TreeBuilder(NamedTuple):
         logits, distribution = jax.tree.map(by_node, sources)
         return Proposal(tree, distribution, logits, passes=jnp.maximum(self.depth - 1, 0), cells=cells)
 
-    def _add(self, level: Level, order: DraftRequest) -> Self:
+    def _add(self, level: Level, request: DraftRequest) -> Self:
         """Stores a level, and decides which lanes go on.
 
         The rules stay exact because a draft ends before its next token is drawn, never after.
         """
         levels = jax.tree.map(lambda held, new: held.at[:, self.depth].set(new), self.levels, level)
-        lanes, shape = self.lanes, order.shape
+        lanes, shape = self.lanes, request.shape
 
         # A path's children can be among the N best only if it is among the N - 1 best.
         has_room = _most_promising(levels.promise, shape.nodes - 1)[:, self.depth]
-        if order.sampled is not None:
+        if request.sampled is not None:
             # Each draft that goes on may need a node of its own, so the most promising go first.
             spare_nodes = shape.nodes - (levels.promise != _NO_NODE).sum((1, 2))
             places = _places(lanes.promise)
-            has_room = where_rows(order.sampled, places < spare_nodes[:, None], has_room)
+            has_room = where_rows(request.sampled, places < spare_nodes[:, None], has_room)
         growing = lanes.growing & has_room & (self.depth + 1 < shape.length)
         if shape.min_gain:
-            growing &= lanes.promise >= order.min_gain / 2
+            growing &= lanes.promise >= request.min_gain / 2
             gain = jnp.where(growing, jnp.maximum(level.promise, 0), 0).sum(-1, keepdims=True)
-            growing &= gain >= order.min_gain
+            growing &= gain >= request.min_gain
         return self._replace(depth=self.depth + 1, lanes=lanes._replace(growing=growing), levels=levels)
 
 
-def _next_level(lanes: Lanes, depth: Array, drawn: Drawn, order: DraftRequest) -> tuple[Lanes, Level]:
-    own, tips = jnp.arange(order.shape.drafts), lanes.cells[:, :, depth - 1]
+def _next_level(lanes: Lanes, depth: Array, drawn: Drawn, request: DraftRequest) -> tuple[Lanes, Level]:
+    own, tips = jnp.arange(request.shape.drafts), lanes.cells[:, :, depth - 1]
     moved = _rank(lanes._replace(growing=lanes.growing & (tips == own)), depth, drawn)
-    if order.sampled is not None:
-        moved = where_rows(order.sampled, _sample(lanes, depth, drawn), moved)
+    if request.sampled is not None:
+        moved = where_rows(request.sampled, _sample(lanes, depth, drawn), moved)
     is_node = moved.growing & (moved.cells[:, :, depth] == own)
     parents = jnp.where(depth > 0, moved.cells[:, :, depth - 1], 0)
     promise = jnp.where(is_node, moved.promise, _NO_NODE)

@@ -19,10 +19,6 @@ from tts_jax.models.cache import Entries
 class ModelDrafter(NeuralDrafter):
     """Grows a tree with a `LanguageModel`, one level in each pass."""
 
-    @property
-    def depth_decay(self) -> float:
-        return 0.8
-
     def rewind(self, state: Memory, lengths: Int[Array, " B"]) -> Memory:
         """Unlike the others, it has read the root."""
         return super().rewind(state, lengths + (lengths > 0))
@@ -45,7 +41,7 @@ class ModelDrafter(NeuralDrafter):
         return state._replace(cache=cache), seen._replace(features=seen.features[:, :2])
 
     def propose(
-        self, weights: Weights, state: Memory, transcript: Transcript, order: DraftRequest
+        self, weights: Weights, state: Memory, transcript: Transcript, request: DraftRequest
     ) -> tuple[Memory, Proposal]:
         module, cache = self._bind(weights), state.cache
 
@@ -55,11 +51,11 @@ class ModelDrafter(NeuralDrafter):
             )
             return neural.with_level(scratch, reading.entries, growth), module.logits(reading.hidden)
 
-        root_logits = module.logits(jnp.where(order.live[:, None], state.hidden, 0))
+        root_logits = module.logits(jnp.where(request.live[:, None], state.hidden, 0))
         scratch, growth, sources = neural.grow_tree(
-            root_logits, read, neural.blank_scratch(cache, order), order
+            root_logits, read, neural.blank_scratch(cache, request), request
         )
-        return state, neural.recorded(growth, sources, state, transcript, order)._replace(scratch=scratch)
+        return state, neural.recorded(growth, sources, state, transcript, request)._replace(scratch=scratch)
 
     def replay(self, weights: Weights, state: Memory, records: Record) -> Float[Array, "B S N V"]:
         tree, module = records.tree, self._bind(weights)

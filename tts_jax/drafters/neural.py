@@ -90,13 +90,13 @@ def grow_tree[Carry](
     root_logits: Float[Array, "B V"],
     next_logits: Callable[[Carry, TreeBuilder], tuple[Carry, Float[Array, "B K V"]]],
     carry: Carry,
-    order: DraftRequest,
+    request: DraftRequest,
 ) -> tuple[Carry, TreeBuilder, Sources]:
     """Draws level after level. `next_logits` gives those that follow each lane's path."""
-    first, blank = root_logits[:, None].repeat(order.shape.drafts, axis=1), TreeBuilder.blank(order)
+    first, blank = root_logits[:, None].repeat(request.shape.drafts, axis=1), TreeBuilder.blank(request)
     room = jax.tree.map(
-        lambda x: jnp.zeros((len(x), order.shape.length, *x.shape[1:]), x.dtype),
-        jax.eval_shape(lambda: Sources.of(blank.draw(first, order))),
+        lambda x: jnp.zeros((len(x), request.shape.length, *x.shape[1:]), x.dtype),
+        jax.eval_shape(lambda: Sources.of(blank.draw(first, request))),
     )
 
     def at_root(carry: Carry, _: TreeBuilder) -> tuple[Carry, Array]:
@@ -110,32 +110,32 @@ def grow_tree[Carry](
     ) -> tuple[Carry, TreeBuilder, Sources]:
         carry, growth, sources = grown
         carry, logits = read(carry, growth)
-        drawn = growth.draw(logits, order)
+        drawn = growth.draw(logits, request)
         sources = jax.tree.map(
             lambda held, new: held.at[:, growth.depth].set(new), sources, Sources.of(drawn)
         )
-        return carry, growth.extend(drawn, order), sources
+        return carry, growth.extend(drawn, request), sources
 
     start = (carry, blank, room)
-    if order.shape.min_gain:
+    if request.shape.min_gain:
         # The host decides each step of this loop anyway, and drawing is then compiled only once.
         step = functools.partial(level, at_any_depth)
         return jax.lax.while_loop(lambda grown: grown[1].lanes.growing.any(), step, start)
     return jax.lax.fori_loop(
-        1, order.shape.length, lambda _, grown: level(next_logits, grown), level(at_root, start)
+        1, request.shape.length, lambda _, grown: level(next_logits, grown), level(at_root, start)
     )
 
 
 def recorded(
-    growth: TreeBuilder, sources: Sources, state: Memory, transcript: Transcript, order: DraftRequest
+    growth: TreeBuilder, sources: Sources, state: Memory, transcript: Transcript, request: DraftRequest
 ) -> Proposal:
-    proposal = growth.proposal(transcript.last_token(), sources, order)
+    proposal = growth.proposal(transcript.last_token(), sources, request)
     return proposal._replace(record=Record(proposal.tree, transcript.lengths - 1, state.feature))
 
 
-def blank_scratch(cache: Cache, order: DraftRequest) -> Entries:
+def blank_scratch(cache: Cache, request: DraftRequest) -> Entries:
     """Room for the entries of each cell that is read, level by level. The last level never is."""
-    return cache.blank_entries(order.shape.drafts * max(order.shape.length - 1, 1))
+    return cache.blank_entries(request.shape.drafts * max(request.shape.length - 1, 1))
 
 
 def newest_tokens(growth: TreeBuilder, cache: Cache) -> Block:

@@ -4,10 +4,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from tts_jax.core.transcript import Transcript
-from tts_jax.core.tree import Tree
 from tts_jax.drafters.base import Drafter, DraftRequest, Proposal, Shape, Weights
+from tts_jax.drafters.proposals import propose_guesses
 
 # A look-up costs as much as the buffer is long, however short the text is.
 _WINDOW = 32_768
@@ -23,15 +24,15 @@ class NgramDrafter(Drafter):
     longest_suffix: int = 8
 
     def propose(
-        self, weights: Weights, state: None, transcript: Transcript, order: DraftRequest
+        self, weights: Weights, state: None, transcript: Transcript, request: DraftRequest
     ) -> tuple[None, Proposal]:
         if transcript.capacity > _WINDOW:
             start = jnp.maximum(transcript.lengths - _WINDOW, 0)
             transcript = Transcript(transcript.window(start, _WINDOW), transcript.lengths - start, start)
-        trees = jax.vmap(lambda row: self._look_up(row, order.shape))(transcript)
-        return state, Proposal(trees)
+        drafts, lengths = jax.vmap(lambda row: self._look_up(row, request.shape))(transcript)
+        return state, propose_guesses(transcript, request, drafts, lengths)
 
-    def _look_up(self, row: Transcript, shape: Shape) -> Tree:
+    def _look_up(self, row: Transcript, shape: Shape) -> tuple[Int[Array, "K L"], Int[Array, " K"]]:
         # A continuation that starts at a slot is as good as the tokens before it are long a match.
         slots = jnp.arange(row.capacity)
         matching, matched = slots < row.lengths, jnp.zeros_like(slots)
@@ -52,6 +53,4 @@ class NgramDrafter(Drafter):
             lengths.append(jnp.where(merit[start] > 0, jnp.minimum(share, shape.length), 0))
             spare_nodes -= lengths[-1]
             merit = jnp.where(row.tokens == row.tokens[start], 0, merit)
-        root = row.tokens[row.lengths - 1]
-        tree = Tree.from_drafts(root, jnp.stack(drafts), jnp.stack(lengths), 1 + shape.nodes)
-        return dataclasses.replace(tree, routes=None)
+        return jnp.stack(drafts), jnp.stack(lengths)

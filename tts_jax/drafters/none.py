@@ -24,7 +24,7 @@ class NoDrafter(Drafter):
         return self.listener.observe(weights, state, transcript, seen) if self.listener else state
 
     def propose(
-        self, weights: Weights, state: Any, transcript: Transcript, order: DraftRequest
+        self, weights: Weights, state: Any, transcript: Transcript, request: DraftRequest
     ) -> tuple[Any, Proposal]:
         root = transcript.last_token()[:, None]
         tree = Tree(root, jnp.zeros_like(root), jnp.ones_like(root, bool), routes=None, depth=0)

@@ -25,11 +25,11 @@ class ParallelDrafter(NeuralDrafter):
     """Its cache ends before the root, which it reads together with a run of masks."""
 
     def propose(
-        self, weights: Weights, state: Memory, transcript: Transcript, order: DraftRequest
+        self, weights: Weights, state: Memory, transcript: Transcript, request: DraftRequest
     ) -> tuple[Memory, Proposal]:
         module, root = self._bind(weights), transcript.last_token()[:, None]
         roots = (root, transcript.lengths[:, None] - 1, state.feature[:, None])
-        hidden = self._guess(module, state.cache, *roots, order.shape.length, order.live[:, None])[:, 0]
+        hidden = self._guess(module, state.cache, *roots, request.shape.length, request.live[:, None])[:, 0]
         logits = module.logits(hidden)
 
         def after(previous: Int[Array, "B K"], depth: Array | int) -> Float[Array, "B K V"]:
@@ -40,13 +40,13 @@ class ParallelDrafter(NeuralDrafter):
             return None, after(growth.lanes.tokens[:, :, growth.depth - 1], growth.depth)
 
         if self._reads_previous(module):
-            _, growth, sources = neural.grow_tree(after(root, 0)[:, 0], look_up, None, order)
+            _, growth, sources = neural.grow_tree(after(root, 0)[:, 0], look_up, None, request)
         else:
             every_level = self._given_previous(module, logits, hidden, previous=root, drawing=True)
-            growth, sources = _grow_at_once(every_level, order)
-        proposal = neural.recorded(growth, sources, state, transcript, order)
+            growth, sources = _grow_at_once(every_level, request)
+        proposal = neural.recorded(growth, sources, state, transcript, request)
         by_node = self._by_node(module, logits, hidden, proposal.tree)
-        return state, proposal._replace(logits=over(order.vocabulary, by_node))
+        return state, proposal._replace(logits=over(request.vocabulary, by_node))
 
     def replay(self, weights: Weights, state: Memory, records: Record) -> Float[Array, "B S N V"]:
         module, tree = self._bind(weights), records.tree
@@ -84,18 +84,18 @@ class ParallelDrafter(NeuralDrafter):
         return self._given_previous(module, *rows, previous=tree.tokens, drawing=False)
 
 
-def _grow_at_once(logits: Float[Array, "B L V"], order: DraftRequest) -> tuple[TreeBuilder, Sources]:
+def _grow_at_once(logits: Float[Array, "B L V"], request: DraftRequest) -> tuple[TreeBuilder, Sources]:
     """Filters and samples every level together. Only the choice among the draws goes level by level."""
-    batch, (count, length, *_) = len(logits), order.shape
+    batch, (count, length, *_) = len(logits), request.shape
     depths = jnp.arange(length)
     # Penalties count the tokens before a level, and the likeliest stand for those of every lane.
     paths = jnp.where(depths < depths[:, None], logits.argmax(-1)[:, None], NO_TOKEN)
-    drawn = order.draw(logits, paths, jnp.tile(depths.repeat(count), (batch, 1)), depths)
+    drawn = request.draw(logits, paths, jnp.tile(depths.repeat(count), (batch, 1)), depths)
     drawn = jax.tree.map(lambda x: x.reshape(batch, length, count, *x.shape[2:]), drawn)
 
     levels = jax.tree.map(lambda x: x.swapaxes(0, 1), drawn)
     growth, _ = ops.scan(
-        lambda growth, level: (growth.extend(level, order), None), TreeBuilder.blank(order), levels
+        lambda growth, level: (growth.extend(level, request), None), TreeBuilder.blank(request), levels
     )
     return growth, Sources.of(drawn)
 

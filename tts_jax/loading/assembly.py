@@ -6,6 +6,7 @@ from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
 from tts_jax.decoding.compose import decoder
 from tts_jax.decoding.decoder import Decoder
 from tts_jax.drafters.base import Drafter, Shape, TrainableDrafter
+from tts_jax.drafters.neural import NeuralDrafter
 from tts_jax.drafters.ngram import NgramDrafter
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.errors import InputError
@@ -13,23 +14,35 @@ from tts_jax.loading import defaults
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.options import MAX_DRAFTED_TOKENS, EngineOptions
 from tts_jax.planning.plan import Menu
+from tts_jax.verify import RULES, AnyRule, RuleWithMemory, built_in_name
 
 WEIGHTLESS_DRAFTERS: dict[str, Drafter] = {"none": NoDrafter(), "ngram": NgramDrafter()}
 
 
-def menu_for(options: EngineOptions, device: defaults.DeviceDefaults, drafter: Drafter, rows: int) -> Menu:
+def menu_for(
+    options: EngineOptions,
+    device: defaults.DeviceDefaults,
+    drafter: Drafter,
+    rows: int,
+    rule: AnyRule | None = None,
+) -> Menu:
+    """A `rule` takes the place of the one that the options name."""
+    rule = RULES[options.verify] if rule is None else rule
+    remembers = isinstance(rule, RuleWithMemory)
     adapt, weightless = options.adapt, not isinstance(drafter, TrainableDrafter)
     if weightless and (adapt == "on" or options.adapter):
-        name = "none" if isinstance(drafter, NoDrafter) else "ngram"
+        names = (name for name, each in WEIGHTLESS_DRAFTERS.items() if each == drafter)
+        name = next(names, type(drafter).__name__)
         raise InputError(f"the drafter {name!r} has no weights to adapt; name a model as the drafter")
-    if adapt == "auto" and (weightless or options.verify == "gbv"):
+    if adapt == "auto" and (weightless or remembers):
         adapt = "off"
 
-    # A given value is obeyed in every round, and gbv could not finish a correction in a plain one.
-    free = not (options.drafts or options.draft_length or adapt == "on" or options.verify == "gbv")
+    # A given value or rule is obeyed in every round, and gbv could not finish a correction in a plain one.
+    given = options.drafts or options.draft_length or not built_in_name(rule)
+    free = not (given or adapt == "on" or remembers)
     stride = options.stride or defaults.STRIDE
     return Menu(
-        shapes=_shapes(options, device, drafter, rows),
+        shapes=(_fixed(options, device),) if remembers else _shapes(options, device, drafter, rows),
         plain=free or isinstance(drafter, NoDrafter),
         drafts=not isinstance(drafter, NoDrafter),
         adapt=adapt,
@@ -46,13 +59,18 @@ def decoder_for(
     target: LanguageModel,
     drafter: Drafter,
     saved: Parameterisation | None,
+    rule: AnyRule | None = None,
 ) -> Decoder:
-    """`saved` is the kind of a loaded adapter."""
+    """`saved` is the kind of a loaded adapter. A `rule` takes the place of the one that the options name."""
     shape = menu.shapes[0]
+    if isinstance(drafter, TrainableDrafter) and not isinstance(drafter, NeuralDrafter):
+        if options.adapt_weights == "lora" or options.lora_rank:
+            raise InputError(f"LoRA needs this package's layers, so {type(drafter).__name__} trains in full")
+        options = options.model_copy(update={"adapt_weights": "full"})
     return decoder(
         target,
         drafter,
-        rule=options.verify,
+        rule=options.verify if rule is None else rule,
         learner=_learner(options, menu.adapt != "off", saved),
         drafts=shape.drafts,
         draft_length=shape.length,
@@ -63,13 +81,16 @@ def decoder_for(
     )
 
 
+def _fixed(options: EngineOptions, device: defaults.DeviceDefaults) -> Shape:
+    """A rule's memory is made for one length of draft."""
+    drafts, length = options.drafts or 1, options.draft_length or min(device.nodes(1), defaults.GBV_LENGTH)
+    return Shape(drafts, length, drafts * length)
+
+
 def _shapes(
     options: EngineOptions, device: defaults.DeviceDefaults, drafter: Drafter, rows: int
 ) -> tuple[Shape, ...]:
     """The device's shapes as the options allow them, with its guess for so many rows first."""
-    if options.verify == "gbv":
-        length = options.draft_length or min(device.nodes(1), defaults.GBV_LENGTH)
-        return (Shape(options.drafts or 1, length, length),)
     guess = max(
         (shape for shape in device.shapes if shape.nodes <= device.nodes(rows)), key=lambda s: s.nodes
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -22,7 +23,7 @@ from tts_jax.loading.source import QUANTISATION_FILE, SENTENCEPIECE_FILE, Source
 from tts_jax.loading.tensors import TensorFiles, files_at_hand, stored_names
 from tts_jax.models.config_file import USE_INSTEAD, text_part
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.models.network import HEAD, Tensors
+from tts_jax.models.network import HEAD, Network, Tensors
 from tts_jax.options import EngineOptions, SamplingOptions
 from tts_jax.system.progress import Progress, silent
 
@@ -44,23 +45,25 @@ class Checkpoint:
     """
 
     def __init__(self, name: str, optional: bool = False) -> None:
-        self.source = source = Source.find(name, optional)
-        self.name = self.role = source.name
-        self.config = source.read_json("config.json")
-        self.generation_config, quantised = (
-            source.read_json(file) if source.has(file) else {}
-            for file in ("generation_config.json", QUANTISATION_FILE)
-        )
-        self.is_first_reading = False
-        self._forms: MutableMapping[tuple[jnp.dtype, Mesh | None, bool], _Form] = WeakValueDictionary()
-        with naming(self.name):
-            self.model = recognise(self.config)
-            self.sampling = _sampling_defaults(self.generation_config)
+        source = Source.find(name, optional)
+        config, quantised = source.read_json("config.json"), source.read_json_if_any(QUANTISATION_FILE)
+        with naming(source.name):
+            model = recognise(config)
             # NVIDIA's older checkpoints say so in this file alone.
-            if quantised and not self.model.config.weight_block_size:
+            if quantised and not model.config.weight_block_size:
                 raise CheckpointError(
                     f"the quantisation in {QUANTISATION_FILE} (ModelOpt) is not supported; {USE_INSTEAD}"
                 )
+        self._describe(source.name, source, model, config)
+
+    def _describe(self, name: str, source: Source, model: Network[Any], config: dict[str, Any]) -> None:
+        self.name = self.role = name
+        self.source, self.model, self.config = source, model, config
+        self.generation_config = source.read_json_if_any("generation_config.json")
+        self.is_first_reading = False
+        self._forms: MutableMapping[tuple[jnp.dtype, Mesh | None, bool], _Form] = WeakValueDictionary()
+        with naming(name):
+            self.sampling = _sampling_defaults(self.generation_config)
 
     @classmethod
     def reopen(cls, name: str, earlier: str | None) -> Self:
@@ -70,6 +73,10 @@ class Checkpoint:
         if earlier and checkpoint.identity != earlier:
             raise CheckpointError(f"the files of {name} have changed since the run began, so it cannot go on")
         return checkpoint
+
+    @property
+    def commit(self) -> str | None:
+        return self.source.commit
 
     @property
     def language_model(self) -> LanguageModel:
@@ -176,10 +183,9 @@ class Checkpoint:
         """While the result is alive, the weights in this form are read at most once, and shared."""
         return self._forms.setdefault((jnp.dtype(dtype), mesh, int8), _Form())
 
-    @property
-    def loaded(self) -> list[Tensors]:
-        """The forms of its weights that are on the devices now."""
-        return [form.tensors for form in self._forms.values() if form.tensors]
+    def on_devices(self, dtype: DTypeLike) -> list[jax.Array]:
+        """Its arrays that are on the devices now, and that an engine in `dtype` may share."""
+        return jax.tree.leaves([form.tensors for form in self._forms.values()])
 
     def tensors(
         self, dtype: DTypeLike, progress: Progress = silent, mesh: Mesh | None = None, *, int8: bool = False
@@ -209,7 +215,16 @@ def load_model(
     checkpoint = Checkpoint(str(name))
     model = checkpoint.language_model
     tensors = checkpoint.tensors(dtype, mesh=mesh, int8=int8)
-    return model.untied if model.ties_head and HEAD in tensors else model, tensors
+    return model_of(model, tensors), tensors
+
+
+def model_of[Model: Network[Any]](model: Model, tensors: Tensors) -> Model:
+    """The model, untied if these tensors hold a head. Raises unless they suit it."""
+    model = model.untied if model.ties_head and HEAD in tensors else model
+    # Binding checks names and shapes. Borrowed tensors come later, from the target.
+    lent = {name: jax.ShapeDtypeStruct(model.shapes[name], jnp.float32) for name in model.borrowable}
+    model.bind(lent | dict(tensors))
+    return model
 
 
 def load_drafter(

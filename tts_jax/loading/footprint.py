@@ -69,7 +69,7 @@ class Budget:
         shapes = meshes.candidates(config, devices, meshes.node_count(jax.devices()))
         shapes = [meshes.choose(config, devices, asked)] if asked else shapes
         # Engines that share a checkpoint share its weights, which the footprint counts anyway.
-        shared = jax.tree.leaves([each.loaded for each in (pair.target, pair.drafter) if each])
+        shared = [x for each in (pair.target, pair.drafter) if each for x in each.on_devices(pair.dtype)]
         held = {id(x): x.addressable_data(0).nbytes for x in shared}
         in_use = max(hardware.bytes_in_use() - sum(held.values()), 0)
         memory, in_use = hosts.agreed((hardware.memory_bytes(shapes[0].size), in_use))
@@ -211,7 +211,9 @@ class Budget:
             # Some do not go with the other options.
             with contextlib.suppress(Error):
                 options = pair.options.model_copy(update={"drafter": chosen, name: value})
-                pairs[f"--{name} {value}"] = Pair(options, pair.opened, on_cpu=pair.on_cpu, fetches=False)
+                objects = pair.objects.without_drafter() if name == "drafter" else pair.objects
+                changed = Pair(options, pair.opened, objects, on_cpu=pair.on_cpu, fetches=False)
+                pairs[f"--{name} {value}"] = changed
         return pairs
 
     def _footprint(self, rows: int, tokens: int) -> Footprint:

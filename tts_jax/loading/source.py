@@ -79,6 +79,9 @@ class Source:
         """The tokenizer's files and the generation config, as far as it has them."""
         return [self.folder / file for file in (*_TEXT_FILES, SENTENCEPIECE_FILE) if self.has(file)]
 
+    def read_json_if_any(self, file: str) -> dict[str, Any]:
+        return self.read_json(file) if self.has(file) else {}
+
     def read_json(self, file: str) -> dict[str, Any]:
         try:
             contents = json.loads(self.path(file).read_bytes())

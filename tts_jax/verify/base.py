@@ -55,6 +55,27 @@ class RuleWithMemory(abc.ABC):
         """As a `Rule`, but it takes the memory that the round before returned."""
 
 
+class TreeRule(abc.ABC):
+    """A rule for any tree, however its tokens were chosen. Its columns are always the vocabulary."""
+
+    @abc.abstractmethod
+    def __call__(
+        self,
+        key: PRNGKeyArray,
+        tree: Tree,
+        target_probs: Float[Array, "N V"],
+        target_logits: Float[Array, "N V"],
+    ) -> Verdict:
+        """Verifies one row.
+
+        Args:
+            key: Consumed.
+            tree: The candidates. Only nodes that are `valid` may be accepted.
+            target_probs: The target's distribution after each node, which is one-hot at temperature 0.
+            target_logits: The same before any sampling setting.
+        """
+
+
 def from_arrays(
     drafts: Int[Array, "K L"], draft_probs: Float[Array, "K L V"], target_probs: Float[Array, "K L+1 V"]
 ) -> tuple[Tree, Float[Array, "N V"], Float[Array, "N V"]]:
