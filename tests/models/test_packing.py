@@ -19,6 +19,9 @@ FAMILIES = {
     "qwen3_moe": {"decoder_sparse_step": 2},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
     "qwen3_5_moe_text": {"layer_types": ["full_attention", "linear_attention", "full_attention"]},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    "phi3": {},
+    "gpt_oss": {},
 }
 
 
@@ -45,7 +48,7 @@ def test_unpacking_undoes_the_packing_of_a_drafter(name):
     np.testing.assert_equal(model.packing.unpack(packed), unpacked)
 
 
-@pytest.mark.parametrize("piece", [1, 700, 2**22])
+@pytest.mark.parametrize("piece", [pytest.param(1, marks=pytest.mark.full), 700, 2**22])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loading_in_pieces_of_any_size_is_arranging(family, piece, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_PIECE", piece)

@@ -1,5 +1,6 @@
 """Our logits against those of transformers, through prefill, a branching tree and a commit."""
 
+import itertools
 import json
 
 import jax
@@ -53,14 +54,24 @@ def expected_logits(built, prompt, endings):
     return np.concatenate([reference.logits(built, prompt), later])
 
 
-def assert_parity(built, folder, tolerance):
+def assert_parity(built, folder, tolerance, mesh=None):
     prompt = np.random.default_rng(0).integers(0, 250, 90).tolist()
-    ours, endings = logits_and_texts(*tts_jax.load_model(folder, jnp.float32), prompt)
+    ours, endings = logits_and_texts(*tts_jax.load_model(folder, jnp.float32, mesh=mesh), prompt)
     np.testing.assert_allclose(ours, expected_logits(built, prompt, endings), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-@pytest.mark.parametrize("rope", ROPES)
+def in_full(*case):
+    return pytest.param(*case, marks=pytest.mark.full)
+
+
+# The quick cases of test_families.py have linear scaling and YaRN.
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [
+        case if case in [("llama", "llama3"), ("qwen3", "default")] else in_full(*case)
+        for case in itertools.product(["llama", "qwen3"], ROPES)
+    ],
+)
 def test_each_family_and_rope(family, rope, tmp_path):
     parameters = {"rope_type": rope, "rope_theta": 1000.0, **ROPES[rope]}
     built = tiny.model(family, rope_parameters=parameters, max_position_embeddings=512)
@@ -70,7 +81,7 @@ def test_each_family_and_rope(family, rope, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        {"tie_word_embeddings": True},
+        in_full({"tie_word_embeddings": True}),
         {"attention_bias": True, "mlp_bias": True},
         {
             "rope_parameters": {
@@ -93,9 +104,9 @@ def test_variants_in_shards(overrides, tmp_path):
 @pytest.mark.parametrize(
     ("family", "fused", "overrides"),
     [
-        ("qwen3_moe", False, {}),
+        in_full("qwen3_moe", False, {}),
         ("qwen3_moe", True, {"norm_topk_prob": False, "mlp_only_layers": [0]}),
-        ("qwen3_5_text", False, {"tie_word_embeddings": True}),
+        in_full("qwen3_5_text", False, {"tie_word_embeddings": True}),
         ("qwen3_5_moe_text", False, {}),
     ],
 )
@@ -110,7 +121,7 @@ def test_experts_and_recurrent_layers(family, fused, overrides, tmp_path):
     ("family", "overrides", "stacks"),
     [
         ("qwen3_moe", {"decoder_sparse_step": 2}, [3, 2]),
-        (
+        in_full(
             "qwen3_5_text",
             {"layer_types": [f"{kind}_attention" for kind in ("linear", "full", "full", "linear", "full")]},
             [2, 2, 1],
@@ -134,7 +145,8 @@ def test_a_vision_language_checkpoint(hybrid):
     assert_parity(hybrid.built, hybrid.folder, 1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", pytest.param("qwen3_moe", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_moe"])
 def test_fp8_agrees_with_its_dequantised_weights(family, tmp_path):
     folder = tiny.save(tiny.model(family), tmp_path / "fp8")
     built = qwen.round_to_fp8(folder, tmp_path / "dequantised")
@@ -157,7 +169,7 @@ def test_older_spelling_of_a_config(tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", [SMALL, pytest.param(MEDIUM, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", [SMALL, in_full(MEDIUM)])
 def test_real_weights(name):
     assert_parity(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), name, 1e-3)
 
@@ -189,7 +201,7 @@ def test_int8_computes_with_the_rounded_weights(tied):
     np.testing.assert_allclose(ours, expected_logits(built, prompt, endings), atol=3e-3)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", in_full("qwen3_5_text")])
 def test_a_bfloat16_cache_holds_what_was_committed(family):
     """With float32 weights, its rounding is the only error."""
     built, prompt = tiny.model(family), np.random.default_rng(0).integers(0, 250, 90).tolist()

@@ -27,6 +27,14 @@ FAMILIES = {
     "qwen3_moe": {**_EXPERTS, "norm_topk_prob": True},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 40},
+    "qwen3_next": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 40},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
+    "mistral": {"sliding_window": 11},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "phi3": {"sliding_window": 11, "head_dim": 8, "pad_token_id": None},
+    "gemma3_text": {"sliding_window": 11, "sliding_window_pattern": 2, "query_pre_attn_scalar": 9},
+    # With so low a limit, random weights reach the clamp.
+    "gpt_oss": {"sliding_window": 11, "num_local_experts": 8, "num_experts_per_tok": 3, "swiglu_limit": 1.0},
 }
 
 

@@ -33,8 +33,10 @@ def export(drafter: str | Path, adapter: str | Path, output: str | Path) -> None
     if os.path.lexists(output):
         raise InputError(f"{output} exists already; remove it or choose another name")
     checkpoint = Checkpoint(str(drafter)).as_drafter
-    if checkpoint.model.config.weight_block_size:
-        raise CheckpointError(f"{checkpoint.role} is in FP8, into which an adapter cannot be merged")
+    if form := checkpoint.model.config.quantisation:
+        raise CheckpointError(
+            f"{checkpoint.role} is in {form.format}, into which an adapter cannot be merged"
+        )
     saved = SavedAdapter.open(Path(adapter).expanduser(), None, checkpoint)
     checkpoint = saved.drafter
     model, source, config = checkpoint.files.model, checkpoint.source, dict(checkpoint.config)

@@ -17,11 +17,12 @@ from tts_jax.loading.source import Source
 
 Index = tuple[slice, ...]
 
-FP8 = "F8_E4M3"
+FP8, BYTES = "F8_E4M3", "U8"
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 _DTYPES: dict[str, Any] = {
     **{"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, FP8: jnp.float8_e4m3fn},
-    **{"I64": np.int64, "I32": np.int32, "BOOL": np.bool_, "F64": np.float64, "U8": np.uint8},
+    **{"I64": np.int64, "I32": np.int32, "BOOL": np.bool_, "F64": np.float64, BYTES: np.uint8},
 }
 
 
@@ -40,12 +41,16 @@ class OnDisk:
     fill: Callable[[np.ndarray, Sequence[range]], None]
     row_step: int = 1
 
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(_DTYPES[self.kind])
+
     def ranges(self, index: Index = ()) -> tuple[range, ...]:
         return _within([range(size) for size in self.shape], index)
 
     def read(self, ranges: Sequence[range] | None = None, dtype: DTypeLike | None = None) -> np.ndarray:
         ranges = ranges or self.ranges()
-        values = np.empty([len(each) for each in ranges], dtype or _DTYPES[self.kind])
+        values = np.empty([len(each) for each in ranges], dtype or self.dtype)
         self.fill(values, ranges)
         return values
 
@@ -60,12 +65,42 @@ class OnDisk:
                 index = (*(slice(place, place + 1) for place in outer), slice(start, start + step))
                 yield index, _within(ranges, index)
 
-    def cut(self, start_index: int, limit_index: int, axis: int) -> "OnDisk":
-        def fill(values: np.ndarray, ranges: Sequence[range]) -> None:
-            shifted = range(ranges[axis].start + start_index, ranges[axis].stop + start_index)
-            self.fill(values, _replaced(ranges, axis, shifted))
+    def cut(self, widths: Sequence[int], place: int, axis: int) -> "OnDisk":
+        """As `packing.cut`."""
+        axis, start, width, step = axis % len(self.shape), sum(widths[:place]), widths[place], sum(widths)
 
-        return OnDisk(_replaced(self.shape, axis, limit_index - start_index), self.kind, fill)
+        def fill(values: np.ndarray, ranges: Sequence[range]) -> None:
+            groups, within = np.divmod(np.array(ranges[axis]), width)
+            rows = groups * step + start + within
+            spanned = _replaced(ranges, axis, range(rows[0], rows[-1] + 1))
+            if groups[0] == groups[-1]:
+                self.fill(values, spanned)
+            else:
+                _copy(values, self.read(spanned).take(rows - rows[0], axis))
+
+        return OnDisk(_replaced(self.shape, axis, self.shape[axis] // step * width), self.kind, fill)
+
+    @property
+    def mT(self) -> "OnDisk":
+        def fill(values: np.ndarray, ranges: Sequence[range]) -> None:
+            _copy(values, self.read((*ranges[:-2], ranges[-1], ranges[-2])).mT)
+
+        return OnDisk((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.kind, fill)
+
+    def merged(self) -> "OnDisk":
+        """With its last two axes as one."""
+        *leading, runs, run = self.shape
+
+        def fill(values: np.ndarray, ranges: Sequence[range]) -> None:
+            (first, skipped), last = divmod(ranges[-1].start, run), ranges[-1]
+            held = self.read((*ranges[:-1], range(first, -(-last.stop // run)), range(run)))
+            _copy(values, held.reshape(*held.shape[:-2], -1)[..., skipped : skipped + len(last)])
+
+        return OnDisk((*leading, runs * run), self.kind, fill)
+
+    def looked_up(self, table: np.ndarray) -> "OnDisk":
+        """Each of its integers replaced by that entry of a `table` of float32."""
+        return OnDisk(self.shape, "F32", lambda values, ranges: _copy(values, table[self.read(ranges)]))
 
     def spread(self, shape: tuple[int, ...], repeats: Sequence[int]) -> "OnDisk":
         """Each entry repeated along each axis, and then cut to `shape`."""

@@ -120,6 +120,8 @@ def _split_by_tensor(config: ModelConfig) -> dict[str, int]:
         sizes["DeltaNet key heads"] = config.deltanet.num_key_heads
     if config.experts:
         sizes["units of an expert"] = config.experts.moe_intermediate_size
+        if config.quantisation and config.quantisation.format == "MXFP4":
+            sizes["pairs of units that share a byte"] = config.experts.moe_intermediate_size // 2
     return sizes
 
 

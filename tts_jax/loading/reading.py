@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from tts_jax.loading.files import FP8, Index, OnDisk
+from tts_jax.loading.files import BYTES, FP8, Index, OnDisk
 from tts_jax.models import sharding
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.network import INTEGER_TENSORS, Tensors, is_matrix
@@ -59,7 +59,7 @@ def read_tensors(
     def plain(tensor: OnDisk, wanted: DTypeLike) -> _Shards:
         @functools.cache
         def read(ranges: _Ranges) -> np.ndarray:
-            values = _aligned(ranges, jax.numpy.float8_e4m3fn if tensor.kind == FP8 else wanted)
+            values = _aligned(ranges, tensor.dtype if tensor.kind in (FP8, BYTES) else wanted)
             in_pieces(tensor, ranges, lambda index, piece: tensor.fill(values[index], piece))
             return values
 

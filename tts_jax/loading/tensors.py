@@ -1,7 +1,6 @@
 """A checkpoint's weights: which files hold them, and whether they suit its model."""
 
 import hashlib
-import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,17 +11,15 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from tts_jax.errors import CheckpointError, naming
-from tts_jax.loading.files import FP8, OnDisk, tensors_in
+from tts_jax.loading.files import FLOAT_TYPES, OnDisk, tensors_in
 from tts_jax.loading.hub import about_gguf
 from tts_jax.loading.reading import read_tensors
+from tts_jax.loading.scales import divisible, with_scales
 from tts_jax.loading.source import Source
-from tts_jax.models import layout, sharding
-from tts_jax.models.network import HEAD, INTEGER_TENSORS, TABLE, Network, Tensors
-from tts_jax.ops import BlockScaled
+from tts_jax.models import layout
+from tts_jax.models.network import HEAD, TABLE, Network, Tensors
 from tts_jax.system.progress import Advance
 
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-_SCALES = "_scale_inv"
 _PIECE = 2**21
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -43,13 +40,14 @@ class TensorFiles:
         extras = {name: x for file in model.extra_files for name, x in tensors_in(source, file).items()}
         own = {name: x for stored, x in (self._stored | extras).items() if (name := model.own_name(stored))}
         # As in transformers, a tied model may store either of the two, and is untied if they differ.
-        if model.ties_head and (head := self._stored.get(HEAD)):
+        head = self._stored.get(HEAD) or self._stored.get(model.config.family.text_prefix + HEAD)
+        if model.ties_head and head:
             table = own.setdefault(TABLE, head)
             if may_untie and table is not head and not _equal(head, table):
                 model, own[HEAD] = model.untied, head
         self.model = model
         with naming(source.name):
-            scaled = _with_scales(own, model.config.weight_block_size)
+            scaled = with_scales(own, model.config.quantisation)
             self._tensors = layout.arranged(model.config, scaled, OnDisk.cut, OnDisk.stack)
             model.check(self._tensors, model.unpacked_shapes)
 
@@ -57,7 +55,7 @@ class TensorFiles:
         return name in self._tensors
 
     def read(self, dtype: DTypeLike, advance: Advance, mesh: jax.sharding.Mesh | None, int8: bool) -> Tensors:
-        tensors = {name: _divisible(x, mesh) for name, x in self._tensors.items()}
+        tensors = {name: divisible(x, mesh) for name, x in self._tensors.items()}
         with naming(self._name):
             tensors = self.model.packing.pack(tensors, OnDisk.fuse, OnDisk.stack)
         return read_tensors(tensors, self.model.config, dtype, advance, mesh, int8)
@@ -133,7 +131,7 @@ def _fetch_main_files(source: Source) -> list[str]:
 
 def _equal(first: OnDisk, second: OnDisk) -> bool:
     """Compares every value: a fine-tune that adds tokens may change only the last rows."""
-    if first.shape != second.shape or not {first.kind, second.kind} <= {*_FLOAT_TYPES}:
+    if first.shape != second.shape or not {first.kind, second.kind} <= {*FLOAT_TYPES}:
         return False
     dtype = None if first.kind == second.kind else np.float64
 
@@ -144,34 +142,3 @@ def _equal(first: OnDisk, second: OnDisk) -> bool:
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return all(threads.map(equal, (piece for _, piece in first.pieces(first.ranges(), _PIECE))))
-
-
-def _with_scales(tensors: dict[str, OnDisk], block: tuple[int, int] | None) -> dict[str, Any]:
-    """Joins each FP8 tensor to its scales. Every row gets its own, so that it can be cut anywhere."""
-    joined: dict[str, Any] = dict(tensors)
-    for name, tensor in tensors.items():
-        if tensor.kind == FP8 and block and name + _SCALES in tensors:
-            scales, (*experts, rows, columns) = joined.pop(name + _SCALES), tensor.shape
-            if scales.shape != (*experts, -(-rows // block[0]), -(-columns // block[1])):
-                raise CheckpointError(
-                    f"the scales of {name} have shape {scales.shape}, for blocks of {block}"
-                )
-            run = math.gcd(columns, block[1])
-            repeats = (*[1] * len(experts), block[0], block[1] // run)
-            joined[name] = BlockScaled(tensor, scales.spread((*experts, rows, columns // run), repeats))  # type: ignore[arg-type]
-        elif tensor.kind not in _FLOAT_TYPES and name not in INTEGER_TENSORS:
-            raise CheckpointError(
-                f"{name} is quantised as {tensor.kind}, which is not supported without FP8 block scales; "
-                "use an unquantised copy with --quantize int8"
-            )
-    return joined
-
-
-def _divisible(tensor: Any, mesh: jax.sharding.Mesh | None) -> Any:
-    """Shortens the runs of FP8 scales until none lies across two devices."""
-    if not (mesh and isinstance(tensor, BlockScaled)):
-        return tensor
-    scales: Any = tensor.scales
-    *leading, runs = scales.shape
-    finer = math.lcm(runs, math.gcd(tensor.shape[-1], sharding.tensor_ways(mesh)))
-    return tensor._replace(scales=scales.spread((*leading, finer), (*[1] * len(leading), finer // runs)))

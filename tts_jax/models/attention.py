@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from tts_jax import ops
 from tts_jax.models import sharding
 from tts_jax.models.config import ModelConfig
-from tts_jax.models.layers import HeadNorm, Linear
+from tts_jax.models.layers import HeadNorm, Linear, placeholder
 
 
 class Context(NamedTuple):
@@ -32,25 +32,38 @@ class Context(NamedTuple):
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, input_size: int | None = None) -> None:
         self.head_dim, self.widths = config.head_dim, config.qkv_widths
-        self.gated, self.zero_centred = config.family.gated_attention, config.family.zero_centred_norms
+        family = config.family
+        self.gated, self.zero_centred = family.gated_attention, family.zero_centred_norms
         size, bias = input_size or config.hidden_size, config.attention_bias
-        self.qkv_proj = Linear(size, config.num_key_value_heads * sum(self.widths), bias=bias)
+        self.qkv_proj = Linear(
+            size, config.num_key_value_heads * sum(self.widths), bias=bias or family.qkv_bias
+        )
         self.o_proj = Linear(config.num_attention_heads * config.head_dim, config.hidden_size, bias=bias)
-        self.epsilon, normalises = config.rms_norm_eps, config.family.normalises_heads
+        self.epsilon, normalises = config.rms_norm_eps, family.normalises_heads
         self.q_norm, self.k_norm = (HeadNorm(config.head_dim) if normalises else None for _ in range(2))
+        self.sinks = nnx.Param(placeholder(config.num_attention_heads)) if family.attention_sinks else None
+        # `ops.attention` divides scores by the square root of the head's size.
+        self.query_scale = (config.head_dim / (config.query_pre_attn_scalar or config.head_dim)) ** 0.5
 
     def __call__(
         self, inputs: Float[Array, "B N in"], context: Context
     ) -> tuple[Float[Array, "B N H"], ops.KeyValues]:
         cached, layer, visible, rotate, earlier = context
         queries, fresh, gates = self.project(inputs, rotate)
-        mixed, fresh = ops.attention(queries, fresh, cached, layer, visible, earlier)
+        if self.query_scale != 1:
+            queries *= self.query_scale
+        sinks = None if self.sinks is None else self.sinks[...]
+        mixed, fresh = ops.attention(queries, fresh, cached, layer, visible, earlier, sinks)
         if gates is not None:
             mixed *= jax.nn.sigmoid(gates)
         # Devices that share a key head all compute its queries, which spares them an exchange.
         mixed = mixed.reshape(*fresh.keys.shape[:3], -1)
         mixed = sharding.by_rows(mixed, self.o_proj.weight.get_value(), None, "key_heads")
-        return self.o_proj(mixed.reshape(*inputs.shape[:2], -1)), fresh
+        outputs = self.o_proj(mixed.reshape(*inputs.shape[:2], -1))
+        if self.o_proj.bias is not None:
+            # Padding stays zero, so that it chooses no expert.
+            outputs = jnp.where(visible.dense.any(-1, keepdims=True), outputs, 0)
+        return outputs, fresh
 
     def project(
         self, inputs: Float[Array, "B N in"], rotate: ops.Rotation

@@ -8,12 +8,18 @@ import pydantic
 from jaxtyping import Array, Int
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from tts_jax.models.rope import Rope
-from tts_jax.models.spec import LayerSpec
+from tts_jax.errors import CheckpointError, validated
+from tts_jax.models.quantisation import Quantisation
+from tts_jax.models.rope import Rope, unrotated
+from tts_jax.models.spec import LayerSpec, RopeKind
+from tts_jax.models.windows import FULL, WindowKeys
 from tts_jax.ops import Rotation
 
 Joined = dict[str, tuple[int, dict[str, int]]]
-"""By the end of a published name: the axis along which it is joined, and the size of each part."""
+"""By the end of a published name: the axis along which it is joined, and the size of each part.
+
+A longer axis holds the parts in turn, again and again.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,30 +29,62 @@ class Family:
     Attributes:
         architecture: What the names of its classes in transformers start with.
         defaults: Fill keys that its configs may leave out.
+        fixed: Keys that change the arithmetic, with the only value of each that is implemented.
         layer_types: Those that its configs may name.
+        qkv_bias: Whether queries, keys and values have a bias even where the output has none.
+        attention_sinks: Whether each head has a learned score for attending to nothing.
         gated_attention: Whether each query comes with a gate for its head's output.
         zero_centred_norms: Whether the norms of the stream and of the heads scale by 1 + weight.
+        scales_embedding: Whether embeddings are multiplied by the square root of their size.
         partial_rope: Whether RoPE may turn only a part of each head.
         fused_experts: Whether it is published with a layer's experts in one tensor.
+        transposed_experts: Whether those are published as [experts, in, out], unless quantised.
+        quantisation: The one in which its checkpoints may be.
+        text_prefix: What the names of its tensors may start with, beside other networks.
         other_networks: What the names of tensors outside its language model start with.
     """
 
     architecture: ClassVar[str]
     defaults: ClassVar[Mapping[str, Any]]
-    layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
+    fixed: ClassVar[Mapping[str, Any]] = {
+        "hidden_act": "silu",
+        **dict.fromkeys(("attention_chunk_size", "dual_chunk_attention_config", "per_layer_config")),
+    }
+    layer_types: ClassVar[tuple[str, ...]] = (FULL,)
+    activation: ClassVar[Literal["silu", "gelu"]] = "silu"
+    qkv_bias: ClassVar[bool] = False
+    attention_sinks: ClassVar[bool] = False
     normalises_heads: ClassVar[bool] = False
     gated_attention: ClassVar[bool] = False
     zero_centred_norms: ClassVar[bool] = False
+    norms_after_sublayers: ClassVar[bool] = False
+    scales_embedding: ClassVar[bool] = False
     partial_rope: ClassVar[bool] = False
     fused_experts: ClassVar[bool] = False
+    transposed_experts: ClassVar[bool] = False
+    quantisation: ClassVar[str] = "FP8"
+    text_prefix: ClassVar[str] = ""
     other_networks: ClassVar[tuple[str, ...]] = ()
+
+    def respell(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """A config's keys, with any that this family spells in its own way spelled as others do."""
+        return dict(keys)
 
     def derive(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of `ModelConfig` that are worked out from a config's keys, and not copied."""
-        return {"experts": None, "deltanet": None, "recurrent_layers": ()}
+        own = validated(WindowKeys, keys, CheckpointError)
+        return {
+            **dict.fromkeys(("experts", "clamped_swiglu", "deltanet", "local_rope", "query_pre_attn_scalar")),
+            **dict.fromkeys(("recurrent_layers", "layers_without_rope"), ()),
+            "windows": [self.window(own, layer) for layer in range(own.num_hidden_layers)],
+        }
+
+    def window(self, keys: WindowKeys, layer: int) -> int | None:
+        return None
 
     def layer_spec(self, config: "ModelConfig", layer: int) -> LayerSpec:
-        return LayerSpec()
+        rope: RopeKind = "none" if layer in config.layers_without_rope else "global"
+        return LayerSpec(window=config.windows[layer], rope=rope)
 
     def joined(self, config: "ModelConfig") -> Joined:
         """The published tensors that hold several projections."""
@@ -66,6 +104,11 @@ class ExpertsConfig(pydantic.BaseModel, frozen=True):
 
     def serve(self, layer: int) -> bool:
         return layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
+
+
+class ClampedSwiGLU(pydantic.BaseModel, frozen=True, alias_generator="swiglu_{}".format):
+    alpha: PositiveFloat
+    limit: PositiveFloat
 
 
 class DeltaNetConfig(pydantic.BaseModel, frozen=True, alias_generator="linear_{}".format):
@@ -100,23 +143,30 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
     )
     max_position_embeddings: PositiveInt
     rope_parameters: Rope
+    local_rope: Rope | None = None
+    layers_without_rope: tuple[int, ...] = ()
+    windows: tuple[PositiveInt | None, ...]
+    query_pre_attn_scalar: PositiveFloat | None = None
     rms_norm_eps: PositiveFloat = 1e-6
-    hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     experts: ExpertsConfig | None = None
+    clamped_swiglu: ClampedSwiGLU | None = None
     deltanet: DeltaNetConfig | None = None
     recurrent_layers: tuple[int, ...] = ()
-    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
-    modules_to_not_convert: tuple[str, ...] = ()
+    quantisation: Quantisation | None = None
 
     @pydantic.model_validator(mode="after")
     def _parts_fit(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
             raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
-        if self.rope_parameters.partial_rotary_factor != 1 and not self.family.partial_rope:
-            raise ValueError(f"a partial_rotary_factor is not supported for {self.model_type}")
+        for rope in filter(None, (self.rope_parameters, self.local_rope)):
+            if rope.partial_rotary_factor != 1 and not self.family.partial_rope:
+                raise ValueError(f"a partial_rotary_factor is not supported for {self.model_type}")
+            rope.require_fit(self.head_dim)
+        if self.quantisation and self.quantisation.format != self.family.quantisation:
+            raise ValueError(f"{self.quantisation.format} is not supported for {self.model_type}")
         if self.deltanet and self.deltanet.num_value_heads % self.deltanet.num_key_heads:
             raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
         if len(self.recurrent_layers) >= self.num_hidden_layers:
@@ -135,10 +185,17 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
 
     @property
     def context_length(self) -> int:
-        return max(self.max_position_embeddings, self.rope_parameters.extended_context)
+        ropes = filter(None, (self.rope_parameters, self.local_rope))
+        return min(rope.context_length(self.max_position_embeddings) for rope in ropes)
 
-    def rotation(self, positions: Int[Array, "B N"]) -> Rotation:
-        return self.rope_parameters.at(positions, self.head_dim)
+    @property
+    def weight_block_size(self) -> tuple[int, int] | None:
+        """None unless the checkpoint is quantised."""
+        return self.quantisation.block if self.quantisation else None
+
+    def rotation(self, positions: Int[Array, "B N"], kind: RopeKind = "global") -> Rotation:
+        rope = {"global": self.rope_parameters, "local": self.local_rope, "none": None}[kind]
+        return rope.at(positions, self.head_dim) if rope else unrotated(positions, self.head_dim)
 
     def is_redundant(self, tensor: str) -> bool:
         """Whether `tensor` is one that checkpoints may store although the config determines it."""

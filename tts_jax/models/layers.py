@@ -1,5 +1,7 @@
 """Layers that treat each token alone. A tensor's name is the path of attributes that leads to it."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -60,11 +62,17 @@ class HeadNorm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, size: int, inner_size: int, *, bias: bool) -> None:
+    def __init__(
+        self, size: int, inner_size: int, *, bias: bool, activation: Literal["silu", "gelu"] = "silu"
+    ) -> None:
+        self.activation = activation
         self.gate_up_proj = Linear(size, 2 * inner_size, bias=bias)
         self.down_proj = Linear(inner_size, size, bias=bias)
 
     def __call__(self, inputs: Float[Array, "B N H"]) -> Float[Array, "B N H"]:
+        if self.activation == "gelu":
+            gates, units = ops.gates_and_units(self.gate_up_proj(inputs))
+            return self.down_proj(jax.nn.gelu(gates, approximate=True) * units)
         if self.gate_up_proj.bias is None:
             return self.down_proj(ops.gated_linear(inputs, self.gate_up_proj.weight.get_value()))
         return self.down_proj(ops.swiglu(self.gate_up_proj(inputs)))

@@ -6,7 +6,6 @@ that are stored one by one are stacked. Saved adapters use these names.
 
 import collections
 import functools
-import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tts_jax.errors import CheckpointError
+from tts_jax.models import packing
 from tts_jax.models.config import ModelConfig
+from tts_jax.ops import Mxfp4
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 
@@ -24,22 +25,23 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 def arranged(
     config: ModelConfig,
     published: Mapping[str, Any],
-    cut: Callable[..., Any] = jax.lax.slice_in_dim,
+    cut: Callable[..., Any] = packing.cut,
     stack: Callable[[list[Any]], Any] = jnp.stack,
 ) -> dict[str, Any]:
     """Only `cut` and `stack` touch the arrays, which may therefore still be on disk."""
     tensors, joined = {}, config.family.joined(config)
     experts: dict[str, dict[int, Any]] = collections.defaultdict(dict)
-    for name, tensor in published.items():
+    for name, tensor in _with_experts_turned(config, published).items():
         if single := _ONE_EXPERT.fullmatch(name):
             experts[f"{single[1]}.{single[3]}"][int(single[2])] = tensor
         elif ending := next((ending for ending in joined if name.endswith(ending)), None):
-            axis, sizes = joined[ending]
-            if tensor.shape[axis : axis + 1] != (total := sum(sizes.values()),):
-                raise CheckpointError(f"{name} has shape {tensor.shape}, but the config says {total} rows")
-            bounds = itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
-            for part, (start, stop) in zip(sizes, bounds, strict=True):
-                rows = functools.partial(cut, start_index=start, limit_index=stop, axis=axis)
+            (axis, sizes), rank = joined[ending], len(tensor.shape)
+            if axis >= rank or tensor.shape[axis] % sum(sizes.values()):
+                raise CheckpointError(
+                    f"{name} has shape {tensor.shape}, but the config says parts of {sizes}"
+                )
+            for place, part in enumerate(sizes):
+                rows = functools.partial(cut, widths=[*sizes.values()], place=place, axis=axis - rank)
                 tensors[name.removesuffix(ending) + part] = jax.tree.map(rows, tensor)
         else:
             tensors[name] = tensor
@@ -60,8 +62,9 @@ def published(config: ModelConfig, tensors: Mapping[str, np.ndarray], fused: boo
     for ending, (axis, sizes) in config.family.joined(config).items():
         first = next(iter(sizes))
         for prefix in [name.removesuffix(first) for name in stored if name.endswith(first)]:
-            stored[prefix + ending] = np.concatenate([stored.pop(prefix + part) for part in sizes], axis)
-    return stored
+            parts = [stored.pop(prefix + part) for part in sizes]
+            stored[prefix + ending] = packing.fuse(parts, [*sizes.values()], axis - parts[0].ndim)
+    return _with_experts_turned(config, stored)
 
 
 def published_name(config: ModelConfig, name: str) -> str:
@@ -70,3 +73,13 @@ def published_name(config: ModelConfig, name: str) -> str:
         if part := next(filter(name.endswith, sizes), None):
             return name.removesuffix(part) + ending
     return name
+
+
+def _with_experts_turned(config: ModelConfig, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Between [experts, in, out] and [experts, out, in], for a family that publishes the first."""
+
+    def is_turned(name: str, tensor: Any) -> bool:
+        is_experts = name.endswith(("experts.gate_up_proj", "experts.down_proj")) and len(tensor.shape) == 3
+        return config.family.transposed_experts and is_experts and not isinstance(tensor, Mxfp4)
+
+    return {name: x.mT if is_turned(name, x) else x for name, x in tensors.items()}

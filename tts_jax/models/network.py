@@ -17,12 +17,12 @@ from jaxtyping import PRNGKeyArray
 
 from tts_jax import ops
 from tts_jax.errors import CheckpointError
-from tts_jax.models import layout, sharding
+from tts_jax.models import layout, quantisation, sharding
 from tts_jax.models.cache import PAGE_SIZE, Cache, Recurrence, fixed_table, pages_for
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.packing import Packing, fuse, is_stacked
 from tts_jax.models.spec import LayerSpec, slots
-from tts_jax.ops import BlockScaled, Quantised
+from tts_jax.ops import BlockScaled, Mxfp4, Quantised
 
 Tensors = Mapping[str, Any]
 """Arrays by name. "model.layers.0.mlp.down_proj.weight" holds that matrix for every layer of slot 0."""
@@ -32,7 +32,7 @@ _Later = Callable[[], jax.Array]
 INTEGER_TENSORS = frozenset({"d2t"})
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
 
-_KEPT_EXACT = re.compile(r"\.gate\.|shared_expert_gate|in_proj_[ab]|conv1d|base_kernel")
+_KEPT_EXACT = re.compile(r"\.gate\.|shared_expert_gate|in_proj_[ab]|conv1d|base_kernel|\.router\.|_proj_bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,8 @@ class Network[Module: nnx.Module](abc.ABC):
 
     def own_name(self, stored: str) -> str | None:
         """This network's name for a stored tensor, or None for one that it has no use for."""
-        return None if self.config.is_redundant(stored) else stored
+        name = stored.removeprefix(self.config.family.text_prefix)
+        return None if self.config.is_redundant(name) else name
 
     @functools.cached_property
     def _structure(self) -> tuple[list[tuple[Any, Any]], Any]:
@@ -144,18 +145,22 @@ class Network[Module: nnx.Module](abc.ABC):
 
     def abstract_tensors(self, dtype: DTypeLike, int8: bool = False, stored: Iterable[str] = ()) -> Tensors:
         """The shapes and dtypes that loading gives. It borrows what is not among the `stored` names."""
-        block, shaped = self.config.weight_block_size, cast(Any, jax.ShapeDtypeStruct)
+        form, shaped = self.config.quantisation, cast(Any, jax.ShapeDtypeStruct)
         borrowed = self.borrowable - set(map(self.own_name, stored))
-        unconverted = tuple(self.own_name(f"{x}.") or x for x in self.config.modules_to_not_convert)
+        kept = [(self.own_name(f"{x}.") or x).removesuffix(".") for x in form.kept] if form else []
 
         def is_fp8(name: str) -> bool:
             published = (layout.published_name(self.config, part) for part in self.packing.parts(name))
-            return "_proj" in name and not any(part.startswith(unconverted) for part in published)
+            modules = [part.removesuffix(".weight") for part in published]
+            return "_proj" in name and not any(quantisation.matches(x, y) for x in kept for y in modules)
 
         def abstract(name: str, shape: tuple[int, ...]) -> Any:
-            if block and is_matrix(name, shape) and is_fp8(name):
-                scales = shaped((*shape[:-1], shape[-1] // math.gcd(shape[-1], block[1])), dtype)
-                return BlockScaled(shaped(shape, jnp.float8_e4m3fn), scales)
+            if form and is_matrix(name, shape):
+                scales = shaped((*shape[:-1], shape[-1] // math.gcd(shape[-1], form.block[1])), dtype)
+                if form.format == "MXFP4" and ".experts." in name:
+                    return Mxfp4(shaped((*shape[:-1], shape[-1] // 2), jnp.uint8), scales)
+                if form.format == "FP8" and is_fp8(name):
+                    return BlockScaled(shaped(shape, jnp.float8_e4m3fn), scales)
             if int8 and is_matrix(name, shape):
                 return Quantised(shaped(shape, jnp.int8), shaped((*shape[:-1], 1), jnp.float32))
             return shaped(shape, jnp.int32 if name in INTEGER_TENSORS else dtype)
@@ -208,7 +213,7 @@ def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def quantise(tensors: Tensors) -> Tensors:
-    """The same network with its matrices in int8, but for any in FP8."""
+    """The same network with its matrices in int8, but for any in FP8 or MXFP4."""
     return {
         name: _quantised(x) if is_matrix(name, x.shape) and not isinstance(x, BlockScaled) else x
         for name, x in tensors.items()

@@ -29,6 +29,13 @@ def fuse(parts: Sequence[Any], widths: Sequence[int], axis: int) -> Any:
     return parts[0].__array_namespace__().concat(groups, axis=axis).reshape(*before, -1, *after)
 
 
+def cut(fused: Any, widths: Sequence[int], place: int, axis: int) -> Any:
+    """The part that `fuse` had in this `place`. For both, `axis` counts from the end."""
+    before, after, start = fused.shape[:axis], fused.shape[axis:][1:], sum(widths[:place])
+    rows = (..., slice(start, start + widths[place]), *[slice(None)] * len(after))
+    return fused.reshape(*before, -1, sum(widths), *after)[rows].reshape(*before, -1, *after)
+
+
 def _stack(layers: Sequence[Any]) -> Any:
     return layers[0].__array_namespace__().stack(layers)
 
@@ -75,8 +82,8 @@ class Packing(NamedTuple):
             for index, name in self._layers(stack_name, stack.shape):
                 layer, parts = jax.tree.map(lambda x, index=index: x[index], stack), self.parts(name)
                 for place, part in enumerate(parts):
-                    cut = functools.partial(_part, list(parts.values()), place, _row_axis(name))
-                    unpacked[part] = jax.tree.map(cut, layer) if len(parts) > 1 else layer
+                    rows = functools.partial(cut, widths=[*parts.values()], place=place, axis=_row_axis(name))
+                    unpacked[part] = jax.tree.map(rows, layer) if len(parts) > 1 else layer
         return unpacked
 
     def unpack_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
@@ -119,12 +126,6 @@ def _joined(name: str, join: Callable[..., Any], matrices: Sequence[Any]) -> Any
     if len({jax.tree.structure(matrix) for matrix in matrices}) > 1:
         raise CheckpointError(f"only some of the layers or parts of {name} are quantised")
     return jax.tree.map(lambda *arrays: join(arrays), *matrices)
-
-
-def _part(widths: Sequence[int], place: int, axis: int, fused: Any) -> Any:
-    before, after, start = fused.shape[:axis], fused.shape[axis:][1:], sum(widths[:place])
-    rows = (..., slice(start, start + widths[place]), *[slice(None)] * len(after))
-    return fused.reshape(*before, -1, sum(widths), *after)[rows].reshape(*before, -1, *after)
 
 
 def _row_axis(name: str) -> int:

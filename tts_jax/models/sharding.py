@@ -35,6 +35,8 @@ LOGICAL_AXES: dict[str, tuple[str | None, ...]] = {
     r"embed_tokens|lm_head": ("vocabulary", None),
     r"experts\.gate_up_proj": ("experts", "pairs", None),
     r"experts\.down_proj": ("experts", None, "width"),
+    r"experts\.gate_up_proj_bias": ("experts", "pairs"),
+    r"experts\.down_proj_bias": ("experts", None),
     r"gate_up_proj": ("pairs", None),
     r"(gate|up)_proj": ("width", None),
     r"down_proj": (None, "width"),

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+RopeKind = Literal["global", "local", "none"]
+
 
 class LayerSpec(NamedTuple):
     """Layers with equal specs have the same tensors and run the same code.
@@ -10,6 +12,7 @@ class LayerSpec(NamedTuple):
     Attributes:
         window: A token sees only those that are fewer positions away.
         window_from_root: Whether a block's tokens all share the window that ends before the block.
+        rope: Which of the config's RoPEs it has, if any.
         causal: Whether a token is blind to later ones in its block.
     """
 
@@ -18,6 +21,7 @@ class LayerSpec(NamedTuple):
     window: int | None = None
     window_from_root: bool = False
     causal: bool = True
+    rope: RopeKind = "global"
 
 
 def slots(specs: Sequence[LayerSpec]) -> list[tuple[LayerSpec, int]]:

@@ -46,10 +46,14 @@ class Layer(nnx.Module):
             self.linear_attn = DeltaNet(config, config.deltanet)
         else:
             self.self_attn = Attention(config)
+        size, family = config.hidden_size, config.family
         self.mlp = (
-            SparseMLP(config.hidden_size, config.experts)
+            SparseMLP(size, config.experts, config.clamped_swiglu)
             if config.experts and spec.mlp == "sparse"
-            else MLP(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+            else MLP(size, config.intermediate_size, bias=config.mlp_bias, activation=family.activation)
+        )
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = (
+            stream_norm(config) if family.norms_after_sublayers else None for _ in range(2)
         )
 
     def __call__(self, stream: Float[Array, "B N H"], context: Context) -> tuple[Float[Array, "B N H"], Any]:
@@ -57,6 +61,10 @@ class Layer(nnx.Module):
         mixer = self.linear_attn if self.spec.mixer == "deltanet" else self.self_attn
         mixed, fresh = mixer(self.input_layernorm(stream), context)
         like = self.input_layernorm.weight.get_value()
+        if self.pre_feedforward_layernorm and self.post_feedforward_layernorm:
+            stream += self.post_attention_layernorm(sharding.by_rows(mixed, like))
+            outputs = sharding.by_rows(self.mlp(self.pre_feedforward_layernorm(stream)), like)
+            return stream + self.post_feedforward_layernorm(outputs), fresh
         stream = sharding.by_rows(stream + mixed, like)
         return sharding.by_rows(stream + self.mlp(self.post_attention_layernorm(stream)), like), fresh
 
@@ -75,14 +83,19 @@ def run_layers(
 
     Tap i is the residual stream after i layers. As in transformers, the last has the final norm.
     """
-    stream, rotate = block.zero_padding(stream), config.rotation(block.positions)
+    stream, kinds = block.zero_padding(stream), [layer.spec.rope for layer in layers]
+    rotations = {kind: config.rotation(block.positions, kind) for kind in dict.fromkeys(kinds)}
     visible, depth = [block.visible(cache, layer.spec) for layer in layers], config.num_hidden_layers
     inner = sorted(set(taps) - {0, depth})
 
     def apply(carry: tuple[Array, Any], layer: Layer, slot: int, index: Array) -> tuple[Any, Any]:
         stream, tapped = carry
         context = Context(
-            cache.layers[slot], index, visible[slot], rotate, earlier[slot] if earlier else None
+            cache.layers[slot],
+            index,
+            visible[slot],
+            rotations[kinds[slot]],
+            earlier[slot] if earlier else None,
         )
         stream, fresh = layer(stream, context)
         # Where the scan is unrolled, these choices are made by the compiler.
@@ -119,8 +132,11 @@ class Transformer(nnx.Module):
     ) -> Reading:
         """The forward pass, with `hints` added to the embeddings."""
         body = self.model
-        stream = body.embed_tokens.lookup(block.tokens) + hints
-        return run_layers(self.config, body.layers, body.norm, stream, block, cache, taps, earlier)
+        stream = body.embed_tokens.lookup(block.tokens)
+        if self.config.family.scales_embedding:
+            # As in transformers, the factor is rounded to the dtype of the weights.
+            stream *= jnp.asarray(self.config.hidden_size**0.5, body.norm.weight[...].dtype)
+        return run_layers(self.config, body.layers, body.norm, stream + hints, block, cache, taps, earlier)
 
     def logits(self, hidden: Float[Array, "B N H"]) -> Float[Array, "B N V"]:
         return (self.lm_head or self.model.embed_tokens)(hidden)

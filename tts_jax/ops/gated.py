@@ -10,9 +10,13 @@ from tts_jax.ops.linear import linear
 from tts_jax.ops.matrices import InStack, LowRank, Matrix, Stored
 
 
-def swiglu(projected: Float[Array, "... 2*I"]) -> Float[Array, "... I"]:
+def gates_and_units(projected: Float[Array, "... 2*I"]) -> tuple[Float[Array, "... I"], ...]:
     """Each unit's gate lies beside its input."""
-    gates, units = jnp.unstack(projected.reshape(*projected.shape[:-1], -1, 2), axis=-1)
+    return jnp.unstack(projected.reshape(*projected.shape[:-1], -1, 2), axis=-1)
+
+
+def swiglu(projected: Float[Array, "... 2*I"]) -> Float[Array, "... I"]:
+    gates, units = gates_and_units(projected)
     return jax.nn.silu(gates) * units
 
 

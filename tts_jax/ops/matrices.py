@@ -37,8 +37,28 @@ class BlockScaled(NamedTuple):
         return self.values.shape
 
     def dequantised(self) -> Float[Array, "*E out in"]:
-        runs = self.values.astype(jnp.float32).reshape(*self.scales.shape, -1)
+        runs = self._unscaled().reshape(*self.scales.shape, -1)
         return (runs * self.scales[..., None]).reshape(self.shape).astype(self.scales.dtype)
+
+    def _unscaled(self) -> Float[Array, "..."]:
+        return self.values.astype(jnp.float32)
+
+
+class Mxfp4(BlockScaled):
+    """Each byte of `values` [*E, out, in/2] holds two 4-bit floats (e2m1), the first in its low half."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.values.shape[:-1], 2 * self.values.shape[-1])
+
+    def _unscaled(self) -> Float[Array, "*E out in/2 2"]:
+        codes = self.values.astype(jnp.int32)[..., None] >> np.array([0, 4], np.int32)
+        sizes = codes & 7
+        # From 1 on, the exponent and the mantissa need only move to their places in a float32.
+        bits = jnp.where(sizes < 2, sizes * (126 << 23), (sizes << 22) + (126 << 23))
+        return jax.lax.bitcast_convert_type(bits | (codes & 8) << 28, jnp.float32)
 
 
 Stored = Float[Array, "*E out in"] | Quantised | BlockScaled

@@ -11,6 +11,12 @@ from tts_jax.models.spec import LayerSpec
 class Qwen35(Family):
     architecture = "Qwen3_5"
     defaults: ClassVar = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+    fixed: ClassVar[Mapping[str, Any]] = {
+        **Family.fixed,
+        "use_sliding_window": False,
+        "attn_output_gate": True,
+        "output_gate_type": "swish",
+    }
     layer_types = ("full_attention", "linear_attention")
     normalises_heads = gated_attention = zero_centred_norms = partial_rope = True
     other_networks = ("model.visual.", "mtp.")

@@ -11,6 +11,7 @@ from tts_jax.models.spec import LayerSpec
 class Qwen3Moe(Family):
     architecture = "Qwen3Moe"
     defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 32768}
+    fixed: ClassVar[Mapping[str, Any]] = {**Family.fixed, "use_sliding_window": False, "use_qk_norm": True}
     normalises_heads = True
 
     def derive(self, keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -140,6 +140,8 @@ def _rows_of(tile: tl.tensor, sizes: tl.tensor, EXPERTS: tl.constexpr, SIZE: tl.
 def _trial(rows: Array, weight: Stored | InStack, sizes: Array | None = None) -> ProductTrial | None:
     """A small product that has the same tile."""
     tile, is_fp8 = Tile.of(rows, weight), parts(weight)[0].dtype.name.startswith("float8")
+    if parts(weight)[0].dtype == jnp.uint8:
+        return None
     if not len(rows) or tile.inputs < 2 * launch.SMALLEST or precision(weight) == jnp.float32:
         return None
     load, matrix = tile.rows + 3, (2 * tile.outputs + 8, 6 * tile.inputs)
