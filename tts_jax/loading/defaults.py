@@ -25,6 +25,13 @@ PARTNERS = {
     "meta-llama/llama-3.3-70b-instruct": "yuhuili/EAGLE3-LLaMA3.3-Instruct-70B",
     "deepseek-ai/deepseek-r1-distill-llama-8b": "yuhuili/EAGLE3-DeepSeek-R1-Distill-LLaMA-8B",
     "lmsys/vicuna-13b-v1.3": "yuhuili/EAGLE3-Vicuna1.3-13B",
+    **{f"openai/gpt-oss-{size}b": f"z-lab/gpt-oss-{size}b-DFlash" for size in (20, 120)},
+    "qwen/qwen3-coder-next": "z-lab/Qwen3-Coder-Next-DFlash",
+    **{f"qwen/qwen2.5-{size}b-instruct": "amd/PARD-Qwen2.5-0.5B" for size in (7, 14, 32, 72)},
+    **{
+        f"deepseek-ai/deepseek-r1-distill-qwen-{size}b": "amd/PARD-DeepSeek-R1-Distill-Qwen-1.5B"
+        for size in (7, 14, 32)
+    },
 }
 """Drafters for `auto`, by the target's Hub id in lower case."""
 

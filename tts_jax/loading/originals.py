@@ -37,6 +37,16 @@ ORIGINALS = {
     **{f"qwen/qwen3.{minor}-35b-a3b": Original((2048, 40, 248_320), 1e7) for minor in (5, 6)},
     "qwen/qwen3.5-122b-a10b": Original((3072, 48, 248_320), 1e7),
     "qwen/qwen3.5-397b-a17b": Original((4096, 60, 248_320), 1e7),
+    "openai/gpt-oss-20b": Original((2880, 24, 201_088), 1.5e5, 200_002),
+    "openai/gpt-oss-120b": Original((2880, 36, 201_088), 1.5e5, 200_002),
+    "qwen/qwen3-coder-next": Original((2048, 48, 151_936), 5e6),
+    "qwen/qwen2.5-7b-instruct": Original((3584, 28, 152_064), 1e6),
+    "qwen/qwen2.5-14b-instruct": Original((5120, 48, 152_064), 1e6),
+    "qwen/qwen2.5-32b-instruct": Original((5120, 64, 152_064), 1e6),
+    "qwen/qwen2.5-72b-instruct": Original((8192, 80, 152_064), 1e6),
+    "deepseek-ai/deepseek-r1-distill-qwen-7b": Original((3584, 28, 152_064), 1e4),
+    "deepseek-ai/deepseek-r1-distill-qwen-14b": Original((5120, 48, 152_064), 1e6),
+    "deepseek-ai/deepseek-r1-distill-qwen-32b": Original((5120, 64, 152_064), 1e6),
 }
 """By Hub id in lower case."""
 
