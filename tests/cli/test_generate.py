@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import tts_jax
 from tests.support import tiny
-from tts_jax.cli import chat
+from tts_jax.cli import turns
 from tts_jax.cli.main import app
 from tts_jax.jobs import named_sets
 from tts_jax.jobs.prompts import Record
@@ -151,8 +151,8 @@ def test_an_adapter_is_written_only_on_request(generate, drafter):
     assert sorted(path.name for path in Path().iterdir()) == ["kept", "out"]
 
 
-def test_ctrl_c_in_a_chat_saves_the_adapter(target, drafter, tmp_path, monkeypatch):
-    monkeypatch.setattr(chat, "_next_turn", unittest.mock.Mock(side_effect=["hi", KeyboardInterrupt]))
+def test_ctrl_c_in_a_piped_chat_saves_the_adapter(target, drafter, tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "piped", unittest.mock.Mock(side_effect=["hi", KeyboardInterrupt]))
     models = [
         "--model",
         target,

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import typer
@@ -47,6 +47,15 @@ def joined(command: CommandOptions) -> Iterator[bool]:
         sys.stderr.flush()
         # An orderly exit would wait at JAX's shutdown barrier for processes that may never come.
         os._exit(error.exit_code if isinstance(error, typer.Exit) else 1)
+
+
+def from_leader[Value](command: CommandOptions, produce: Callable[[], Value]) -> Value:
+    """As `hosts.from_leader`, but a process that is alone does not import JAX."""
+    if not command.has_several_hosts:
+        return produce()
+    from tts_jax.system import hosts
+
+    return hosts.from_leader(produce)
 
 
 def _share_gpus() -> None:

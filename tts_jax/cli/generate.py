@@ -32,7 +32,7 @@ def run(flags: Mapping[str, Any]) -> None:
     with cluster.joined(options.command) as leads, contextlib.ExitStack() as stack:
         terminal = Terminal(silent=not leads)
         job = _Job(stack, terminal)
-        options = _from_leader(options.command, lambda: job.open(options))
+        options = cluster.from_leader(options.command, lambda: job.open(options))
 
         # Importing JAX takes seconds, so it waits until the options and the prompts are known to be good.
         from tts_jax.api import Engine
@@ -41,9 +41,9 @@ def run(flags: Mapping[str, Any]) -> None:
         requests = engine.prepare(job.records, options.generation, options.command.samples)
         terminal.note(summary.opening_line(requests[0], engine))
         if options.command.output:
-            _from_leader(options.command, lambda: job.identify(engine))
+            cluster.from_leader(options.command, lambda: job.identify(engine))
         if options.command.resume:
-            requests = _from_leader(options.command, lambda: job.remaining(requests, engine))
+            requests = cluster.from_leader(options.command, lambda: job.remaining(requests, engine))
         saved, errors = options.command.save_adapter, job.results.errors if job.results else 0
         if job.results and not requests:
             job.results.create()
@@ -155,14 +155,6 @@ def _answer(
                 terminal.note(f"error: record {event.id}, turn {event.turn}: {event.error}")
     terminal.note(totals.closing_line(running.decode_seconds, time.perf_counter() - started))
     return errors
-
-
-def _from_leader[Value](command: CommandOptions, produce: Callable[[], Value]) -> Value:
-    if not command.has_several_hosts:
-        return produce()
-    from tts_jax.system import hosts
-
-    return hosts.from_leader(produce)
 
 
 def _read_records(command: CommandOptions, read: Callable[[Path, str | None], list[Record]]) -> list[Record]:
