@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import termios
 import time
 
@@ -17,6 +18,9 @@ from tests.support import tiny
 from tts_jax.cli import transcripts
 from tts_jax.errors import InputError
 from tts_jax.jobs.prompts import read_prompts
+
+# The child is replaced by another program at once.
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D, ALT_ENTER = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04", "\x1b\r"
 # The model follows the template's last character with a fixed text, which after "forever" has no end.
@@ -43,9 +47,7 @@ def pasted(text):
 
 
 class Person:
-    """Attributes:
-    raw: What the terminal has been sent since the latest `send`.
-    """
+    """`raw` is what the terminal has been sent since the latest `send`."""
 
     def __init__(self, folder, *options):
         self.folder, self.screen, self.raw, self._saves = folder, pyte.Screen(100, 40), "", 0
@@ -62,7 +64,7 @@ class Person:
         return [line.rstrip() for line in self.screen.display if line.strip()]
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + 180
+        deadline = time.monotonic() + 120
         while not condition():
             assert time.monotonic() < deadline, self.lines
             try:
@@ -101,10 +103,16 @@ class Person:
         return self.process.wait()
 
 
+@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.full)])
+def learns(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def shared(reciter, tmp_path_factory):
-    learning = ["--drafter", reciter, "--drafts", 1, "--draft-length", 2, "--save-adapter", "learned"]
-    person = Person(tmp_path_factory.mktemp("home"), "--model", reciter, "--system", "Be brief.", *learning)
+def shared(reciter, learns, tmp_path_factory):
+    learning = [reciter, "--drafts", 1, "--draft-length", 2, "--save-adapter", "learned"]
+    options = ["--model", reciter, "--system", "Be brief.", "--drafter", *(learning if learns else ["none"])]
+    person = Person(tmp_path_factory.mktemp("home"), *options)
     try:
         person.wait_for_prompt("/help lists")
         person.start_up = person.raw, person.lines
@@ -133,7 +141,7 @@ def test_it_compiles_before_the_first_prompt_and_dims_reasoning(person):
 def test_a_paste_is_one_whole_turn(person):
     long = "international " * 430 + "QUESTION"
     person.enter(pasted("/one\r\ttwo\r\x1b[2Jthree"))
-    assert person.lines[-6] == "  ^[[2Jthree"
+    assert person.lines[-7:-4] == ["> /one", "      two", "  ^[[2Jthree"]
     person.enter(pasted(long))
     assert person.turns() == ["/one\n\ttwo\n\x1b[2Jthree", long]
 
@@ -159,12 +167,13 @@ def test_ctrl_c_stops_only_the_answer(person):
 
 
 def test_what_is_typed_during_an_answer_waits_for_the_prompt(person):
-    person.send(f"{pasted('a' * 3000)}\r", until="\x1b[2m")
-    person.enter(f"xz{LEFT}y", until="xyz")
-    person.wait_until(lambda: "tokens/s" in person.raw.rpartition("xyz")[2])
+    person.send("forever\r", until="ZXZX")
+    person.send(pasted("a" * 4500 + "\rxz") + f"{LEFT}y\r", until="ZXZX")
+    # The key would also have the terminal drop what is waiting.
+    person.process.kill(signal.SIGINT)
     person.wait_for_prompt("tokens/s")
-    assert "^[" not in person.raw
-    assert person.turns() == ["a" * 3000, "xyz"]
+    assert set(person.raw.partition("Stopped")[0]) <= set("XZ\r\n")
+    assert person.turns() == ["a" * 4500 + "\nxyz"]
 
 
 def test_a_saved_conversation_can_be_used_again(person):
@@ -196,7 +205,7 @@ def test_commands_and_mistakes_do_not_reach_the_model(person):
     assert person.turns() == ["/etc/hosts is what?", " /reset"]
 
 
-def test_leaving_saves_the_adapter_and_no_history_and_restores_the_terminal(person, reciter):
+def test_leaving_saves_the_adapter_and_no_history_and_restores_the_terminal(person, reciter, learns):
     """It ends the shared process."""
     person.send("forever\r", until="ZXZX")
     person.send(CTRL_C, until="Stopped")
@@ -205,8 +214,9 @@ def test_leaving_saves_the_adapter_and_no_history_and_restores_the_terminal(pers
     assert person.raw.rfind("\x1b[?2004l") > person.raw.rfind("\x1b[?2004h")
     modes = termios.tcgetattr(person.process.child_fd)[3]
     assert (bool(modes & termios.ECHO), bool(modes & termios.ICANON)) == (True, True)
-    assert [path.name for path in person.folder.iterdir() if path.suffix != ".json"] == ["learned"]
-    tts_jax.load(reciter, drafter=reciter, adapter=person.folder / "learned")
+    assert [path.name for path in person.folder.iterdir() if path.suffix != ".json"] == ["learned"] * learns
+    if learns:
+        tts_jax.load(reciter, drafter=reciter, adapter=person.folder / "learned")
 
 
 @pytest.mark.full

@@ -8,6 +8,7 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.utils import is_dumb_terminal
 
@@ -41,6 +42,7 @@ def opened(words: Sequence[str]) -> Iterator[Callable[[], str]]:
             [("bold", "> ")],
             prompt_continuation="  ",
             key_bindings=keys,
+            input_processors=[TabsProcessor(char1=" ", char2=" ")],
             completer=WordCompleter([*words], sentence=True),
             complete_while_typing=False,
             reserve_space_for_menu=0,

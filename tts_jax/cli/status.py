@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import rich.console
 import rich.progress
+import rich.table
 
 from tts_jax.system.progress import START_UP, Advance
 from tts_jax.text.controls import inert
@@ -92,7 +93,7 @@ class Status:
                 columns = (
                     rich.progress.TextColumn("{task.description}", markup=False),
                     rich.progress.BarColumn(),
-                    rich.progress.TimeElapsedColumn(),
+                    rich.progress.TimeElapsedColumn(rich.table.Column(no_wrap=True)),
                 )
                 bars = rich.progress.Progress(
                     *columns, console=self._console, transient=True, redirect_stdout=False
