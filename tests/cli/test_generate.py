@@ -11,11 +11,13 @@ from typer.testing import CliRunner
 
 import tts_jax
 from tests.support import tiny
-from tts_jax.cli import turns
+from tts_jax.api import Engine
+from tts_jax.cli import serve, transcripts, turns
 from tts_jax.cli.main import app
 from tts_jax.jobs import named_sets
 from tts_jax.jobs.prompts import Record
 from tts_jax.loading.tensors import TensorFiles
+from tts_jax.server.service import Service
 
 ONE_SHAPE = ("--drafts", 1, "--draft-length", 2)
 KEYS = {
@@ -87,6 +89,30 @@ def test_a_limit_reads_no_more_of_a_dataset(generate, monkeypatch):
     assert ([each["id"] for each in lines(done.stdout)], next(rows).id) == ([0, 1], 2)
 
 
+def test_a_schema_and_scores_reach_the_results(generate):
+    Path("schema.json").write_text('{"enum": ["yes", "no"]}')
+    options = ("--json-schema", "schema.json", "--echo", "--top-logprobs", 2, "--drafter", "none", "--json")
+    (answer,) = lines(generate("hi", "--raw", *options).stdout)
+    assert json.loads(answer["text"]) in ("yes", "no")
+    assert [len(each) for each in answer["top_logprobs"]] == [2] * len(answer["token_ids"])
+    (scored,) = lines(generate("hi", "--raw", *options, "--max-tokens", 0).stdout)
+    assert (scored["text"], scored["prompt_token_ids"]) == ("", [*b"hi"])
+    assert scored["prompt_logprobs"] == answer["prompt_logprobs"]
+    assert scored["prompt_logprobs"][1] < 0
+
+
+def test_a_server_that_had_no_requests_saves_no_adapter_and_succeeds(target, drafter, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "warm_up", lambda engine: None)
+    monkeypatch.setattr(Service, "run", lambda service: None)
+    # The effects of these would outlast the test.
+    monkeypatch.setattr("uvicorn.Config.configure_logging", lambda config: None)
+    monkeypatch.setattr(serve, "_on_first_signal", lambda stop: None)
+    monkeypatch.setattr(serve, "_settle_garbage_collection", lambda: None)
+    options = ["--model", target, "--drafter", drafter, "--port", 0, "--save-adapter", tmp_path / "kept"]
+    done = CliRunner().invoke(app, ["serve", *map(str, options)], catch_exceptions=False)
+    assert (done.exit_code, "no adapter was saved" in done.stderr, [*tmp_path.iterdir()]) == (0, True, [])
+
+
 def test_a_chat_takes_a_turn_from_each_line(target):
     command = ["chat", "--model", str(target), "--max-tokens", "5", "--ignore-eos", "--json"]
     done = CliRunner().invoke(app, command, input="\ufeffhi\r\n\nagain\n", catch_exceptions=False)
@@ -95,6 +121,24 @@ def test_a_chat_takes_a_turn_from_each_line(target):
     assert second["prompt_tokens"] == first["prompt_tokens"] + len(
         f"{first['text']}\nuser:again\nassistant:".encode()
     )
+
+
+def test_a_chat_goes_on_with_a_saved_conversation_under_another_system_prompt(target, tmp_path):
+    said = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    transcripts.save(tmp_path / "saved.json", said, system="replaced")
+    options = [
+        "--model",
+        target,
+        "--max-tokens",
+        5,
+        "--json",
+        "--load",
+        tmp_path / "saved.json",
+        "--system",
+        "s",
+    ]
+    (answer,) = lines(CliRunner().invoke(app, ["chat", *map(str, options)], input="/reset\n").stdout)
+    assert answer["prompt_tokens"] == len("<system:s\nuser:a\nassistant:b\nuser:/reset\nassistant:")
 
 
 def test_flags_override_a_run_file(generate):

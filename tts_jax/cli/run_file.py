@@ -25,7 +25,7 @@ from tts_jax.options import (
 from tts_jax.text import limits
 
 # The other generation options, which a run file may have, are for each request to give.
-SERVER_DEFAULTS = {*SamplingOptions.model_fields, "max_tokens", "thinking"}
+SERVER_DEFAULTS = {*SamplingOptions.model_fields, "max_tokens", "thinking", "chat_template_kwargs"}
 
 _LONGEST_RUN_FILE = 2**22
 _JSON_FILES, _ONLY_IN_RESULTS = ("json_schema", "tools"), ("logprobs", "top_logprobs", "echo")
