@@ -198,10 +198,19 @@ def test_every_option_of_a_request_is_read_alike_from_json_and_from_cells(read):
     sampling = {"temperature": 2, "top_k": 3, "top_p": 0.5, "min_p": 0.1, "repetition_penalty": 1.5}
     switches = {"ignore_eos": True, "raw": False, "thinking": False, "logprobs": True}
     options = sampling | switches | {"presence_penalty": -1, "seed": 0, "max_tokens": 9, "system": "be"}
-    row = {"prompt": "a", "stop": ["x", "y"], **options}
+    options |= {"frequency_penalty": 0.5, "top_logprobs": 2, "echo": True, "regex": "a, b"}
+    options |= {"tool_choice": "auto", "parallel_tool_calls": False}
+    tools, schema = [{"type": "function", "function": {"name": "f"}}], {"type": "integer"}
+    nested = {"tools": tools, "json_schema": schema, "chat_template_kwargs": {"x": 1}, "logit_bias": {3: 1}}
+    row = {
+        "prompt": "a",
+        "stop": ["x", "y"],
+        **options,
+        **{name: json.dumps(x) for name, x in nested.items()},
+    }
     for contents in (json.dumps(row), table([row], ","), parquet([row])):
         (record,) = read(contents)
-        assert (record.options, record.fields) == (options | {"stop": ("x", "y")}, {})
+        assert (record.options, record.fields) == (options | nested | {"stop": ("x", "y")}, {})
     assert record.options.keys() == GenerationOptions.model_fields.keys()
 
 
