@@ -68,7 +68,7 @@ def test_scoring_holds_the_logits_of_few_positions():
 
 @pytest.mark.full
 def test_a_recurrent_target_is_scored_on_a_mesh(hybrid, eight_devices):
-    engine = tts_jax.load(hybrid.folder, mesh="data=2,tensor=2", batch_size=2)
+    engine = tts_jax.load(hybrid.folder, mesh="data=2,tensor=4", batch_size=2)
     for scores in engine.score(LONG[:100], [LONG[:90]] * 3, raw=True):
         np.testing.assert_allclose(
             scores, expected(LONG[:100].encode(), LONG[:90].encode(), hybrid.built), atol=2e-3

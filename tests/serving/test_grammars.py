@@ -81,7 +81,7 @@ def test_a_recurrent_target_and_a_drafter_with_taps(hybrid):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("mesh", ["tensor=1", "data=2,tensor=2"])
+@pytest.mark.parametrize("mesh", ["tensor=1", "data=2,tensor=4"])
 def test_other_rows_are_unchanged_as_grammars_come_and_go(mesh, target, drafter, eight_devices, monkeypatch):
     device = defaults.DeviceDefaults(runs_ahead=True, shapes=defaults.DeviceDefaults().shapes[2:3])
     monkeypatch.setattr(defaults, "for_device", lambda *_, **__: device)
