@@ -14,6 +14,7 @@ from benchmarks import (
     costs,
     decoding,
     features,
+    grammars,
     growth,
     int8,
     kernels,
@@ -180,3 +181,11 @@ def test_each_kernel_is_timed():
     rows = list(kernels.measure(layers=2, width=32, context=40))
     assert len(rows) == 15
     assert all(row["multiply-adds"] > 0 < row["bytes"] for row in rows)
+
+
+@pytest.mark.full
+def test_only_answers_with_a_schema_are_valid(target, monkeypatch):
+    monkeypatch.setattr(grammars, "TASKS", {"Pick": {"enum": ["a", 12]}})
+    rows = list(grammars.measure(str(target), "ngram", temperature=[0], max_tokens=8))
+    assert [row["valid of finished"][0] for row in rows] == ["0", "1", "1"]
+    assert rows[0]["over unconstrained"] == 1

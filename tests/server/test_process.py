@@ -290,6 +290,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
         (COMPLETIONS, {"prompt": [2**40]}, 400, f"no token {2**40}"),
         (COMPLETIONS, {"prompt": "a" * CONTEXT}, 400, f"has {CONTEXT} tokens"),
         (CHAT, HELLO | {"echo": True}, 400, "echo is for"),
+        (
+            COMPLETIONS,
+            {"prompt": "a" * 8000, "echo": True, "logprobs": 20, "n": 8},
+            400,
+            "limit is 1,048,576",
+        ),
         (COMPLETIONS, HELLO | {"logprobs": 21}, 400, "logprobs cannot be 21"),
         ("/detokenize", {"tokens": [-1]}, 400, "no token -1"),
         (CHAT, None, 405, "Method Not Allowed"),

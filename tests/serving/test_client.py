@@ -128,6 +128,10 @@ def test_a_chat_goes_on_from_its_messages_and_takes_the_results_of_tools(engine)
     restored = engine.chat(chat.messages, **options)
     assert restored.send(result).token_ids == chat.send(result).token_ids
     assert [each["role"] for each in chat.messages] == ["user", "assistant", "tool", "assistant"]
+    next(abandoned := chat.stream("Two"))
+    chat.send("Three")
+    list(abandoned)
+    assert [each["content"] for each in chat.messages[4::2]] == ["Three"]
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,12 @@ def test_each_prompt_has_its_own_grammar(engine):
         assert (free.finish_reason, len(free.token_ids)) == ("length", 5)
 
 
+def test_a_rule_of_the_caller_s_is_not_passed_over(target):
+    engine = tts_jax.load(target, drafter="ngram", verify=lambda *given: tts_jax.verify.token(*given))
+    with pytest.raises(tts_jax.InputError, match="your own rule"):
+        engine.generate("a", regex="a")
+
+
 @pytest.mark.full
 def test_a_grammar_that_needs_a_suppressed_token_is_an_error(tmp_path):
     folder = tiny.save(tiny.model(), tmp_path)

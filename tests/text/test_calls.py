@@ -5,18 +5,16 @@ import json
 
 import hypothesis
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from tests.support import tiny
-from tests.support.tools import PLACE, REST, TOOLS, VISIT
+from tests.support.tools import PLACE, REST, TOOLS, VISIT, random_answer
 from tts_jax import InputError
 from tts_jax.options import GenerationOptions
 from tts_jax.text.call_formats import Call, Hermes, Llama, Mistral, Xml, format_of
 from tts_jax.text.calls import CallSplitter, Toolbox
 from tts_jax.text.grammar import Grammars
-from tts_jax.text.stream import TextStream
 from tts_jax.text.tokenizer import Tokenizer
 
 TAGS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>"]
@@ -76,35 +74,15 @@ def words_with(tags):
     return words.backend_tokenizer
 
 
-def random_answer(words, options, toolbox, thinking, seed):
-    """A random walk through the grammar, which prefers whatever may end a part of it."""
-    grammars, rng = Grammars(words, words.get_vocab_size(), [tiny.END], []), np.random.default_rng(seed)
-    matcher = grammars.start(grammars.write(options, toolbox, thinking))
-    stream, plan = TextStream(words, (), "<think>" * (thinking == "open"), toolbox), []
-    endings = [words.encode(each).ids for each in ("\n</parameter>", "</think>", "<think>", '"')]
-    for _ in range(3000):
-        allowed = np.flatnonzero(np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little"))
-        if not plan or plan[0] not in allowed:
-            plan = [*endings[rng.integers(4)]] if rng.random() < 0.5 else []
-        token = plan.pop(0) if plan and plan[0] in allowed else int(rng.choice(allowed))
-        matcher.advance(token)
-        assert matcher.fault is None
-        if token == tiny.END:
-            stream.flush()
-            return stream.parts()
-        stream.push(token)
-    pytest.fail("the answer did not end")
-
-
 @pytest.mark.parametrize("form", [Hermes(), Xml(), Llama(), Mistral()], ids=lambda form: type(form).__name__)
 @pytest.mark.parametrize("tags", ["spelled", "added", "special"])
 def test_a_required_call_is_read_back_and_obeys_its_schema(form, tags):
     words, options, names = words_with(tags), GenerationOptions(tools=TOOLS, tool_choice="required"), set()
-    for seed, thinking in enumerate(["no", "open", "possible"] * 4):
+    for seed, prompt in enumerate(["</think>", "<think>", ""] * 4):
         toolbox = Toolbox(form, [VISIT, REST], several=bool(seed % 2))
-        reasoning, answer, calls = random_answer(words, options, toolbox, thinking, seed)
+        reasoning, answer, calls = random_answer(words, options, toolbox, prompt, seed)
         assert (answer, bool(calls)) == ("", True)
-        assert thinking == "possible" or (reasoning is None) == (thinking == "no")
+        assert not prompt or (reasoning is None) == (prompt == "</think>")
         for call in calls:
             jsonschema.validate(
                 call.arguments, VISIT["parameters"] if call.name == "visit" else {"const": {}}
@@ -116,7 +94,9 @@ def test_a_required_call_is_read_back_and_obeys_its_schema(form, tags):
 def test_with_a_schema_and_tools_an_answer_is_one_or_the_other():
     options, kinds = GenerationOptions(tools=[REST], json_schema=PLACE), set()
     for seed in range(12):
-        _, answer, calls = random_answer(words_with("added"), options, Toolbox.of(options, ""), "open", seed)
+        _, answer, calls = random_answer(
+            words_with("added"), options, Toolbox.of(options, ""), "<think>", seed
+        )
         if not calls:
             jsonschema.validate(json.loads(answer), PLACE)
         kinds.add((bool(answer), bool(calls)))

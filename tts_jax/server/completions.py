@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from tts_jax.errors import InputError
 from tts_jax.jobs.prompts import Record
 from tts_jax.options import GenerationOptions
-from tts_jax.server import bodies, transport
+from tts_jax.server import bodies, limits, transport
 from tts_jax.server.backend import Backend
 from tts_jax.server.replies import Json, Reply
 from tts_jax.serving.request import Request, Requests
@@ -71,6 +71,11 @@ def _prepare(maker: Requests, body: bodies.Generation, options: GenerationOption
                 f"the model's context has room for {first.max_tokens}"
             )
         requests += [first._replace(sample=i, coupled=has_seed, has_own_seed=has_seed) for i in range(body.n)]
+    echoed = options.echo * (1 + options.top_logprobs) * sum(len(each.tokens) for each in requests)
+    if echoed > limits.MOST_ECHOED_LOGPROBS:
+        raise InputError(
+            f"echo would give {echoed:,} log-probabilities, and the limit is {limits.MOST_ECHOED_LOGPROBS:,}"
+        )
     return requests
 
 

@@ -2,6 +2,7 @@
 
 LARGEST_BODY = 2**23
 MOST_CHOICES = 128
+MOST_ECHOED_LOGPROBS = 2**20
 LONGEST_SALT = 1024
 # Stop strings are sought after each token in the scheduler's thread, so every client pays for them.
 MOST_STOPS = 32

@@ -56,13 +56,14 @@ class Chat:
             raise InputError(f"turn {earlier + 1} is empty, or is not text")
         if said[-1]["role"] == "assistant":
             raise InputError("a turn of a chat cannot end with the assistant's message")
-        messages = self._messages + said
+        before, messages = self._messages, self._messages + said
         request = hosts.from_leader(lambda: self._requests.make(Record(messages), 0, self._options))
 
         def remember(result: Result) -> None:
-            assert self._latest is not None
-            self._messages, self._legacy = [*messages, result.message], self._latest.legacy
-            self.results.append(result)
+            # A stream may be read to its end after the conversation has gone on without it.
+            if self._latest and self._messages is before:
+                self._messages, self._legacy = [*messages, result.message], self._latest.legacy
+                self.results.append(result)
 
         return Stream(self._answer(request._replace(earlier_turns=earlier)), remember)
 

@@ -175,6 +175,10 @@ class Requests:
     def _grammar(self, terms: Terms, prompt: Int[np.ndarray, " P"]) -> str | None:
         if not terms.options.is_constrained:
             return None
+        if self._pair.has_own_rule:
+            raise InputError(
+                "a constrained answer is verified by coupled, so it cannot go with your own rule"
+            )
         template = "" if terms.options.raw else self.tokenizer.template
         thinking = thinking_after(self.tokenizer.end_of(prompt), template)
         return self.grammars.write(terms.options, terms.toolbox, thinking)

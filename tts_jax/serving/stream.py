@@ -12,10 +12,10 @@ from tts_jax.text.stream import Piece
 class Stream(Iterator[str]):
     """Yields the text as it is settled. To close it, or to drop it, cancels the rest."""
 
-    def __init__(self, events: Generator[Event], on_result: Callable[[Result], object] = bool) -> None:
+    def __init__(self, events: Generator[Event], *on_result: Callable[[Result], object]) -> None:
         # The generator must not refer to the stream, or dropping that would cancel nothing at once.
         self._results: list[Result] = []
-        self._pieces = _pieces(events, self._results.append, on_result)
+        self._pieces = _pieces(events, self._results.append, *on_result)
 
     def __next__(self) -> str:
         while not (piece := next(self._pieces)).text:
@@ -41,13 +41,15 @@ class Stream(Iterator[str]):
 
 def _pieces(
     events: Generator[Event], *on_result: Callable[[Result], object]
-) -> Generator[Piece, None, Result]:
+) -> Generator[Piece, None, Result | None]:
+    """Returns None if the answer was cancelled."""
+    result = None
     with contextlib.closing(events):
         for _, piece, result, _ in events:
             if result:
                 result.or_raise()
             yield piece
-    assert result is not None
-    for tell in on_result:
-        tell(result)
+    if result:
+        for tell in on_result:
+            tell(result)
     return result

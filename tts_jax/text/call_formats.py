@@ -102,6 +102,18 @@ class Mistral(Hermes):
         return f'{lark.tag(self.opening)} / ?\\[/ {call} {more} "]"'
 
 
+class Harmony(Hermes):
+    """gpt-oss sends one message to the tool. `Channels` rewrites that as Hermes would write it."""
+
+    def grammar(self, lark: "Lark", functions: Sequence[Function], several: bool) -> str:
+        return self._any_of(lark, functions)
+
+    def _body(self, lark: "Lark", function: Function) -> str:
+        recipient = lark.text(f"commentary to=functions.{function['name']} ")
+        header = lark.header(f'{recipient} {lark.tag("<|constrain|>")} "json"')
+        return f"{header} {lark.json(_parameters(function))}"
+
+
 class Xml(CallFormat):
     """Qwen3.5 and Qwen3-Coder write each argument between tags: a string bare, and anything else in JSON."""
 
@@ -163,6 +175,8 @@ def format_of(template: str) -> CallFormat:
     """By what a chat template writes. Any other model is taken to follow Hermes."""
     if "<function=" in template and "<parameter=" in template:
         return Xml()
+    if "<|channel|>" in template:
+        return Harmony()
     if Mistral.opening in template:
         return Mistral()
     return Llama() if '"parameters": ' in template and Hermes.opening not in template else Hermes()

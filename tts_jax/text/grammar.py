@@ -66,11 +66,11 @@ class Grammars:
             if toolbox:
                 forms.append(toolbox.format.grammar(lark, toolbox.functions, toolbox.several))
             if not options.demands_a_call:
+                answer = lark.regex(options.regex) if options.regex else lark.json(options.json_schema or {})
                 forms.append(
-                    lark.regex(options.regex) if options.regex else lark.json(options.json_schema or {})
+                    f"{lark.header(lark.text('final'))} {answer}" if thinking == "channels" else answer
                 )
-            reasoning = "" if thinking == "no" else lark.reasoning(is_open=thinking == "open")
-            grammar = lark.grammar(f"{reasoning} ({' | '.join(forms)})")
+            grammar = lark.grammar(f"{lark.reasoning(thinking)} ({' | '.join(forms)})")
             if len(grammar.encode()) > LONGEST_GRAMMAR:
                 raise ValueError(f"it is over the limit of {LONGEST_GRAMMAR:,} bytes")
             self._compiled(grammar)

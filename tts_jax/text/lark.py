@@ -6,7 +6,7 @@ from typing import Any
 
 import llguidance
 
-from tts_jax.text.reasoning import CLOSE, OPEN
+from tts_jax.text.reasoning import CLOSE, OPEN, Thinking
 
 # Where any white space is allowed, little is forced, and a small model may write it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -40,19 +40,29 @@ class Lark:
 
     def until(self, tag: str, before: str = "") -> str:
         """Any text without `tag`, then `before` and the tag."""
-        anything = "/(?s:.*)/"
-        without = f"({anything} & ~({anything} {self.text(tag)} {anything}))"
         if self._special(tag) is None:
             # The lexer is greedy, so text in a terminal of its own would swallow the start of the tag.
-            return self._rule("TEXT", f"{without} {self.text(before + tag)}")
-        return (
-            f"{self._rule('TEXT', f'{without} {self.text(before)}' if before else without)} {self.tag(tag)}"
-        )
+            return self._without(tag, then=before + tag)
+        return f"{self._without(tag, then=before)} {self.tag(tag)}"
 
-    def reasoning(self, is_open: bool) -> str:
+    def reasoning(self, thinking: Thinking) -> str:
         """If the prompt has not opened it, the model may leave it out."""
+        if thinking == "no":
+            return ""
+        if thinking == "channels":
+            ending = f'{self.tag("<|end|>")} {self.tag("<|start|>")} "assistant"'
+            return f"({self.header(self.text('analysis'))} {self._without(CLOSE)} {ending})?"
         rest = f"{self.until(CLOSE)} /\\n\\n?/?"
-        return rest if is_open else f"({self.tag(OPEN)} {rest})?"
+        return rest if thinking == "open" else f"({self.tag(OPEN)} {rest})?"
+
+    def header(self, channel: str) -> str:
+        """Of a message of gpt-oss."""
+        return f"{self.tag('<|channel|>')} {channel} {self.tag('<|message|>')}"
+
+    def _without(self, tag: str, then: str = "") -> str:
+        anything = "/(?s:.*)/"
+        ending = self.text(then) if then else ""
+        return self._rule("TEXT", f"({anything} & ~({anything} {self.text(tag)} {anything})) {ending}")
 
     def _rule(self, kind: str, body: str) -> str:
         self._rules.append(f"{(name := f'{kind}_{len(self._rules)}')}: {body}")

@@ -4,11 +4,18 @@ from typing import Literal
 
 OPEN, CLOSE = "<think>", "</think>"
 
-Thinking = Literal["open", "possible", "no"]
-"""Whether the prompt has begun the reasoning, the model may begin it, or there will be none."""
+Thinking = Literal["open", "possible", "no", "channels"]
+"""Whether the prompt has begun the reasoning, the model may begin it, there will be none, or the answer comes
+in the channels of gpt-oss."""
+
+
+def has_channels(end_of_prompt: str) -> bool:
+    return end_of_prompt.endswith("<|start|>assistant")
 
 
 def thinking_after(end_of_prompt: str, template: str) -> Thinking:
+    if has_channels(end_of_prompt):
+        return "channels"
     if end_of_prompt.rstrip().endswith(OPEN):
         return "open"
     return "possible" if CLOSE in template and not end_of_prompt.rstrip().endswith(CLOSE) else "no"

@@ -8,7 +8,8 @@ import tokenizers
 
 from tts_jax.text.call_formats import Call
 from tts_jax.text.calls import CallSplitter, Toolbox
-from tts_jax.text.reasoning import CLOSE, OPEN, Splitter, split_reasoning
+from tts_jax.text.harmony import Channels
+from tts_jax.text.reasoning import CLOSE, OPEN, Splitter, has_channels, split_reasoning
 from tts_jax.text.vocabulary import BYTE
 
 
@@ -53,6 +54,7 @@ class TextStream:
         self._tags: list[tuple[int, str]] = []
         self._taken = self._answered = 0
         self._toolbox, self._calls = toolbox, toolbox and CallSplitter(toolbox)
+        self._channels = Channels(tokenizer) if has_channels(end_of_prompt) else None
 
     def push(self, token: int) -> str:
         self._decode(token)
@@ -69,6 +71,8 @@ class TextStream:
     def flush(self) -> str:
         """All that was held back."""
         self._ended = True
+        if self._channels and not self.stopped:
+            self._insert(self._channels.close())
         return self._release(len(self._text))
 
     def take(self) -> Piece:
@@ -112,13 +116,19 @@ class TextStream:
         characters.sort(key=operator.itemgetter(0))
         return "".join(character for _, character in characters), [place for place, _ in characters]
 
+    def _insert(self, text: str) -> None:
+        self._text += text
+        self._unfinished, self._start, self._settled = [], len(self._text), len(self._text)
+
     def _decode(self, token: int) -> None:
+        if self._channels and (rewritten := self._channels.rewrite(token)) is not None:
+            self._insert(rewritten)
+            return
         if (piece := self._tokenizer.id_to_token(token)) is None:
             return
         if not self._tokenizer.decode([token]) and self._tokenizer.decode([token], skip_special_tokens=False):
             if self._toolbox and piece in (self._toolbox.format.opening, self._toolbox.format.closing):
-                self._text += piece
-                self._unfinished, self._start, self._settled = [], len(self._text), len(self._text)
+                self._insert(piece)
             elif any(piece in marker for marker in (*self._stops, OPEN, CLOSE)):
                 self._specials.append((len(self._text), piece))
                 self._tags += self._specials[-1:] if piece in OPEN + CLOSE else []

@@ -110,7 +110,7 @@ class Tokenizer:
 
     def end_of(self, ids: Int[np.ndarray, " P"]) -> str:
         """Enough of a prompt's end to tell whether the model is about to think."""
-        return self.backend.decode(ids[-8:].tolist(), skip_special_tokens=False)
+        return self.backend.decode(ids[-16:].tolist(), skip_special_tokens=False)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         # Unlike `decode`, this lets other threads run.
