@@ -173,7 +173,8 @@ def test_a_turn_with_no_room_is_an_error_and_the_rest_are_answered_in_strict_jso
     assert generate(*arguments).exit_code == 1
 
 
-def test_an_adapter_is_written_only_on_request(generate, drafter):
+@pytest.mark.parametrize("goes_on", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_an_adapter_is_written_only_on_request(goes_on, generate, drafter):
     arguments = (
         "hi",
         "--drafter",
@@ -189,9 +190,8 @@ def test_an_adapter_is_written_only_on_request(generate, drafter):
     again = generate(*arguments, "none")
     assert (again.exit_code, "no adapter to save" in again.stderr) == (2, True)
     assert learning["updates"] > 0
-    assert (
-        generate("hi", "--drafter", drafter, *ONE_SHAPE, "--adapter", "kept", "--adapt", "on").exit_code == 0
-    )
+    if goes_on:
+        assert generate("hi", "--drafter", drafter, "--adapter", "kept", "--adapt", "on").exit_code == 0
     assert sorted(path.name for path in Path().iterdir()) == ["kept", "out"]
 
 

@@ -20,14 +20,15 @@ from tts_jax.cli.run_file import resolve
 from tts_jax.jobs.results import ResultsFile
 from tts_jax.loading import defaults
 
-COUNT = 120
 COMMAND = [sys.executable, "-c", "from tts_jax.cli.main import app; app()"]
 
 
 @pytest.fixture
-def arguments(target, tmp_path, monkeypatch):
+def arguments(target, tmp_path, monkeypatch, request):
+    """A process that is to be stopped from outside needs a longer job."""
+    count = 120 if request.node.get_closest_marker("full") else 30
     monkeypatch.chdir(tmp_path)
-    records = [{"turns": [f"q{n}", "more"][: 1 + n % 2], "max_tokens": 1 + n * 7 % 40} for n in range(COUNT)]
+    records = [{"turns": [f"q{n}", "more"][: 1 + n % 2], "max_tokens": 1 + n * 7 % 40} for n in range(count)]
     Path("p.json").write_text(json.dumps(records))
     models = ["--model", str(target), "--drafter", "none", "--batch-size", "3"]
     return ["generate", *models, "--prompts", "p.json", "--verify", "coupled", "--output", "out", "--resume"]
@@ -48,7 +49,8 @@ def assert_as_if_uninterrupted(arguments):
     seed = json.loads(Path("out").read_text().splitlines()[0])["seed"]
     assert invoke(*arguments, "--output", "whole", "--seed", seed).exit_code == 0
     assert answers() == answers("whole")
-    assert [key[:2] for key in answers()] == [(n, turn) for n in range(COUNT) for turn in range(1 + n % 2)]
+    count = len(json.loads(Path("p.json").read_text()))
+    assert [key[:2] for key in answers()] == [(n, turn) for n in range(count) for turn in range(1 + n % 2)]
 
 
 @pytest.mark.parametrize("kills", [1, 6])
