@@ -58,6 +58,22 @@ def test_each_run_gets_its_expert(dtype, sizes, spare, inputs):
     operands.assert_runs(actual, operands.rounded(rows, dtype), operands.exactly(stack)[1], sizes)
 
 
+def test_experts_in_mxfp4_are_decoded_in_the_kernel_and_pass_a_trial(monkeypatch):
+    rng, sizes = np.random.default_rng(0), np.array([2, 0, 18], np.int32)
+    pairs = rng.integers(0, 256, (2, 3, 37, 48), np.uint8)
+    scales = 2.0 ** rng.integers(-2, 3, (2, 3, 37, 3))
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(2, 3, 37, 96)
+    exact = codes.view(jax.numpy.float4_e2m1fn).astype(float) * scales.repeat(32, -1)
+    rows = operands.rows_for(rng, (23, 96), "bfloat16")
+    arguments = (rows, second_of(ops.Mxfp4(pairs, scales.astype(jax.numpy.bfloat16))), sizes)
+    actual = np.asarray(jax.jit(linear.product)(*arguments))
+    operands.assert_runs(actual, operands.rounded(rows, "bfloat16"), exact[1], sizes)
+    if jax.default_backend() != "gpu":
+        # The interpreter copies its arguments.
+        monkeypatch.setattr(trials, "_copies", lambda *_: False)
+    assert linear.KERNEL.form_for(arguments, grouped.reference, jax.devices()[0]), linear.KERNEL.faults
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("count", "sizes"), [(1, None), (70, None), (23, [2, 0, 18])])
 def test_a_gated_product_is_the_swiglu_of_a_plain_one(dtype, count, sizes):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from tts_jax.ops.heads import HeadNorms, Rotation
-from tts_jax.ops.matrices import BlockScaled, InStack, Quantised, Stored, parts, precision
+from tts_jax.ops.matrices import BlockScaled, InStack, Mxfp4, Quantised, Stored, parts, precision
 from tts_jax.ops.pages import KeyValues, Pages, Visible
 
 _LAYERS = 2
@@ -20,7 +20,7 @@ class ProductTrial:
 
     Attributes:
         shape: Of one layer's weights.
-        runs: The scales in each row of an FP8 matrix.
+        runs: The scales in each row of a matrix in FP8 or MXFP4.
     """
 
     rows: int
@@ -46,6 +46,8 @@ class ProductTrial:
         def held(layers: Any) -> Any:
             if self.stored == np.int8:
                 return Quantised(values[layers], scales[layers].astype(np.float32))
+            if self.stored == np.uint8:
+                return Mxfp4(values[layers][..., ::2], scales[layers].astype(self.precision))
             if self.stored.itemsize == 1:
                 return BlockScaled(values[layers], scales[layers].astype(self.precision))
             return values[layers]

@@ -1,6 +1,6 @@
 """The product of rows with a matrix, or of runs of rows with their experts' matrices.
 
-The kernel reads the stack of weights where it lies, and widens int8 and FP8 in registers.
+The kernel reads the stack of weights where it lies, and widens int8, FP8 and MXFP4 in registers.
 """
 
 import functools
@@ -109,7 +109,12 @@ def _multiply(
     for step in range(steps):
         channels = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
         inputs = tl.load(rows + own * INPUTS + channels[None, :], own < end, other=0.0)
-        weights = tl.load(values + lines * INPUTS + channels[:, None]).to(inputs.dtype)
+        if values.dtype.element_ty == tl.uint8:
+            pairs = step * (TILE_INPUTS // 2) + tl.arange(0, TILE_INPUTS // 2)
+            codes = tl.load(values + tl.trans(lines) * (INPUTS // 2) + pairs[None, :]).to(tl.int32)
+            weights = tl.trans(_e2m1(tl.interleave(codes, codes >> 4))).to(inputs.dtype)
+        else:
+            weights = tl.load(values + lines * INPUTS + channels[:, None]).to(inputs.dtype)
         if RUNS > 1:
             factors = tl.load(scales + lines * RUNS + step * TILE_INPUTS // (INPUTS // RUNS))
             total += tl.dot(inputs, weights) * factors.to(tl.float32)
@@ -126,6 +131,14 @@ def _multiply(
 
 
 @triton.jit
+def _e2m1(codes: tl.tensor) -> tl.tensor:
+    """The float in the low four bits of each, as `Mxfp4` decodes it."""
+    sizes = codes & 7
+    bits = tl.where(sizes < 2, sizes * (126 << 23), (sizes << 22) + (126 << 23))
+    return (bits | (codes & 8) << 28).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _rows_of(tile: tl.tensor, sizes: tl.tensor, EXPERTS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
     """A tile's expert, its first row and the end of its run. Tiles past the runs take the rows left over."""
     numbers = tl.arange(0, triton.next_power_of_2(EXPERTS + 1))
@@ -139,14 +152,12 @@ def _rows_of(tile: tl.tensor, sizes: tl.tensor, EXPERTS: tl.constexpr, SIZE: tl.
 
 def _trial(rows: Array, weight: Stored | InStack, sizes: Array | None = None) -> ProductTrial | None:
     """A small product that has the same tile."""
-    tile, is_fp8 = Tile.of(rows, weight), parts(weight)[0].dtype.name.startswith("float8")
-    if parts(weight)[0].dtype == jnp.uint8:
-        return None
+    tile, has_runs = Tile.of(rows, weight), parts(weight)[0].dtype.name.startswith(("float8", "uint8"))
     if not len(rows) or tile.inputs < 2 * launch.SMALLEST or precision(weight) == jnp.float32:
         return None
     load, matrix = tile.rows + 3, (2 * tile.outputs + 8, 6 * tile.inputs)
     count, shape = (load, matrix) if sizes is None else (3 * load, (6, *matrix))
-    return ProductTrial.like(weight, count, shape, runs=3 if is_fp8 else 1)
+    return ProductTrial.like(weight, count, shape, runs=3 if has_runs else 1)
 
 
 KERNEL = Kernel("The Triton kernel for products", product, Tile.of, _trial)
