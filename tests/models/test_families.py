@@ -175,3 +175,9 @@ def test_greedy_text_with_a_drafter_that_adapts_and_a_prefix_that_is_reused(fami
         assert result.stats.updates > 0
         assert result.stats.rounds < 35
     assert result.stats.cached_tokens > 11
+
+
+def test_the_pure_functions_do_not_run_past_longrope_s_switch():
+    decoder, weights = reference.speculating(tiny.model("phi3", **longrope(32)), "none")
+    with pytest.raises(tts_jax.InputError, match="at most 32, not 33"):
+        tts_jax.rollout(decoder, weights, jax.random.key(0), [[1]], [1], tts_jax.Sampling(), max_tokens=32)

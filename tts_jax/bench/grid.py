@@ -21,7 +21,7 @@ PLAIN = "plain"
 
 _DEFAULTS = {"seed": 0, "max_tokens": 128, "batch_size": 1}
 _DEFAULT_ARMS = ({"name": "default"}, {"name": "ngram", "drafter": "ngram"})
-_NOT_GRIDS = ("stop", "drafter_taps")
+_NOT_GRIDS = ("stop", "drafter_taps", "tools")
 _OF_THE_TARGET = {"model", "chat_template", "generation_config", "dtype", "quantize", "mesh", "batch_size"}
 _MAY_BE_OBJECTS = ("drafter", "verify")
 # No part begins with an underscore, since importing a `__main__` runs a program.

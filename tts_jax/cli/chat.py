@@ -65,7 +65,7 @@ class _Session:
     def __init__(self, engine: "Engine", options: RunOptions, terminal: Terminal) -> None:
         self._engine, self._terminal = engine, terminal
         _, self._generation, self._command = options
-        (trial,) = engine.prepare([Record("Hello", goes_on=True)], self._generation)
+        (trial,) = engine.prepare([Record([{"role": "user", "content": "Hello"}])], self._generation)
         terminal.note(summary.opening_line(trial, engine))
         self.chat = engine.chat(**self._generation.model_dump())
         # Calls to tools are in neither the reasoning nor the answer.

@@ -27,6 +27,7 @@ from tts_jax.drafters.base import (
     TrainableDrafter,
     Weights,
 )
+from tts_jax.errors import InputError
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Recurrence
 from tts_jax.models.language_model import LanguageModel
@@ -89,7 +90,8 @@ class Decoder:
         if self.learner and adapter is None:
             # So that a first call and one that carries an adapter on share their programs.
             adapter = fresh_adapter(weights, learner=self.learner, batch=batch)
-        state = self.empty(weights, keys, sampling, capacity or width + _DEFAULT_ROOM, adapter)
+        self._require_exact(capacity := capacity or width + _DEFAULT_ROOM)
+        state = self.empty(weights, keys, sampling, capacity, adapter)
         return self._prefill(weights, state, tokens, lengths)
 
     @_jitted
@@ -307,6 +309,7 @@ class Decoder:
     @_jitted
     def grow(self, state: State, capacity: int) -> State:
         """Moves to buffers of another size. A row that smaller ones cannot hold must have ended."""
+        self._require_exact(capacity)
         tokens, lengths, prompt_lengths = state.transcript
         lengths = jnp.minimum(lengths, capacity)
         return state._replace(
@@ -347,6 +350,14 @@ class Decoder:
     def _student(self) -> TrainableDrafter:
         assert isinstance(self.drafter, TrainableDrafter)
         return self.drafter
+
+    def _require_exact(self, capacity: int) -> None:
+        """Past its switch, LongRoPE would turn every earlier position differently."""
+        config = self.target.config
+        if config.rope_parameters.rope_type == "longrope" and capacity > config.context_length:
+            raise InputError(
+                f"with LongRoPE the capacity can be at most {config.context_length}, not {capacity}"
+            )
 
     def _examples(
         self,

@@ -30,7 +30,7 @@ def student_config(
         if layers > depth:
             raise InputError(f"{base.name} has {depth} layers of attention, so {layers} cannot be kept")
         if base.model.config.weight_block_size:
-            raise InputError(f"{base.name} is in FP8, which cannot be trained; give an unquantised --base")
+            raise InputError(f"{base.name} is quantised, so it cannot be trained; give an unquantised --base")
         config = text_part(base.config) | {
             "architectures": [f"{base.model.config.family.architecture}ForCausalLM"],
             "num_hidden_layers": layers,

@@ -48,7 +48,7 @@ def layers_of(keys: Mapping[str, Any]) -> tuple[ModelConfig, tuple[int | None, .
     """The config of a drafter's layers, and each one's sliding window."""
     about_windows = ("architectures", "layer_types", "sliding_window")
     config = read_config({key: value for key, value in keys.items() if key not in about_windows})
-    if config.experts or config.deltanet:
+    if config.model_type not in ("llama", "qwen3"):
         raise CheckpointError(f"drafters with layers of {config.model_type} are not supported")
     kinds = keys.get("layer_types") or ["full_attention"] * config.num_hidden_layers
     windows = {"full_attention": None, "sliding_attention": keys.get("sliding_window")}

@@ -44,7 +44,6 @@ class Record:
         fields: Whatever else it carries, such as a gold answer.
         origin: Where it stands, for error messages.
         later_turns: What the user says after each answer.
-        goes_on: Whether more turns may be added.
         version: 1 if it is resumed from a file of that format, and must be tokenised as it was then.
     """
 
@@ -54,12 +53,11 @@ class Record:
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     origin: str | None = None
     later_turns: tuple[str, ...] = ()
-    goes_on: bool = False
     version: int = 2
 
     def conversation(self, replies: Sequence[str]) -> Any:
         """The prompt of the turn that follows these answers."""
-        if not (self.later_turns or self.goes_on):
+        if not self.later_turns:
             return self.prompt
         messages = [{"role": "user", "content": self.prompt}]
         for reply, turn in zip(replies, self.later_turns, strict=False):

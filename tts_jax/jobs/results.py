@@ -112,7 +112,9 @@ class ResultsFile:
             return
         stored = self._read(next(iter(self._spans)))["run"]
         if stored["prompts"] != run["prompts"]:
-            raise InputError(f"{self._path} answers other prompts; resume it with the same prompt file")
+            raise InputError(
+                f"{self._path} answers other prompts; resume it with the same prompt file, or --dataset and --limit"
+            )
         self._require_equal(stored, run)
 
     def require_same_checkpoints(self, identities: dict[str, str | None]) -> None:

@@ -41,7 +41,7 @@ class InMemory(Checkpoint):
         with naming(name := named(name)):
             model = model_of(model, _arrays(tensors))
             if model.config.weight_block_size:
-                raise CheckpointError("a model in FP8 can be loaded only from its files")
+                raise CheckpointError("a quantised model can be loaded only from its files")
         self._describe(name, source, model, source.read_json_if_any("config.json"))
         self._given = {name: x for name, x in tensors.items() if name in model.shapes}
         self._origin: Checkpoint | None = None

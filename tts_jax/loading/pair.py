@@ -64,7 +64,7 @@ class Pair:
             self.dtype, on_cpu, bool(options.quantize), sparse=bool(model.config.experts)
         )
         if options.quantize and model.config.weight_block_size:
-            raise InputError(f"{self.target.name} is in FP8 already; leave out --quantize")
+            raise InputError(f"{self.target.name} is quantised already; leave out --quantize")
         if options.drafter == "auto":
             self._choose_drafter(failure, fetches)
         else:
