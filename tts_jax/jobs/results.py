@@ -113,7 +113,8 @@ class ResultsFile:
         stored = self._read(next(iter(self._spans)))["run"]
         if stored["prompts"] != run["prompts"]:
             raise InputError(
-                f"{self._path} answers other prompts; resume it with the same prompt file, or --dataset and --limit"
+                f"{self._path} answers other prompts; resume it with the same prompt file, "
+                "or --dataset and --limit"
             )
         self._require_equal(stored, run)
 
