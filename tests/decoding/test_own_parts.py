@@ -77,6 +77,24 @@ class Table(tts_jax.TrainableDrafter):
         return weights.drafter["table"][records]
 
 
+@dataclasses.dataclass(frozen=True)
+class Attentive(tts_jax.Drafter):
+    """It guesses the next letter, but only if it has been shown the features of every token."""
+
+    taps = (0,)
+
+    def empty(self, weights, batch, capacity):
+        return jnp.zeros(batch, jnp.int32)
+
+    def observe(self, weights, state, transcript, seen):
+        real = jnp.arange(seen.features.shape[1]) < seen.counts[:, None]
+        return state + (real & seen.features.any(-1)).sum(-1)
+
+    def propose(self, weights, state, transcript, request):
+        guess = jnp.where(state == transcript.lengths - 1, transcript.last_token() + 1, 0)
+        return state, tts_jax.propose_guesses(transcript, request, guess[:, None, None])
+
+
 def texts(drafter, sampling, tensors=None, rows=1, length=3, **options):
     model, target = reference.in_memory(small())
     decoder = tts_jax.decoder(model, drafter, drafts=2, draft_length=2, stride=1, **options)
@@ -175,6 +193,13 @@ def test_an_engine_obeys_a_rule_where_it_would_decode_plainly(target):
 def test_an_engine_carries_a_rules_memory(target):
     engine = tts_jax.load(target, drafter="ngram", verify=Counting(), batch_size=1)
     assert engine.generate("ab", **GREEDY).text == "ABCDEFGH"
+
+
+@full
+def test_an_engine_keeps_a_drafters_state_and_shows_it_features(tmp_path):
+    folder = tiny.save(tiny.reciting([*b"abcdefghijk"]), tmp_path)
+    result = tts_jax.load(folder, drafter=Attentive(), drafts=1, draft_length=2).generate("abc", **GREEDY)
+    assert (result.text, result.stats.round_sizes) == ("defghijk", [2] * 4)
 
 
 @full

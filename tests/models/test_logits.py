@@ -9,6 +9,8 @@ import torch
 
 import tts_jax
 from tests.support import reference, tiny
+from tts_jax.loading import meshes
+from tts_jax.options import MeshShape
 
 # Longer than a page of the cache, which the pass must not need.
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 40))
@@ -38,6 +40,17 @@ def test_values_and_gradients_are_those_of_transformers(family, tied):
     for name, gradient in gradients.items():
         assert np.abs(expected[name]).max() > 0
         np.testing.assert_allclose(gradient, expected[name], atol=1e-3 * np.abs(expected[name]).max())
+
+
+@pytest.mark.full
+def test_gradients_follow_sharded_tensors():
+    model, tensors = reference.in_memory(tiny.model())
+    mesh = meshes.build(MeshShape(data=2, tensor=2), model.config)
+    sharded = jax.device_put(tensors, tts_jax.shardings(mesh, tensors, model.config))
+    gradient = jax.jit(jax.grad(lambda each: jax.nn.log_softmax(model.logits(each, TOKENS))[..., 0].mean()))
+    for ours, expected in zip(*map(jax.tree.leaves, (gradient(sharded), gradient(tensors))), strict=True):
+        assert len(ours.sharding.device_set) == 4
+        np.testing.assert_allclose(ours, expected, atol=1e-4 * np.abs(expected).max())
 
 
 def test_an_unknown_id_spoils_its_row_from_there_on():
