@@ -99,10 +99,11 @@ class DeviceDefaults(NamedTuple):
 
 
 # The kernels multiply four rows at a time, so each tree with its root is a multiple of four.
+# The smallest is for a batch whose rows alone nearly fill the free ones.
 _CPU = DeviceDefaults(
     shapes=tuple(
         Shape(drafts, length, nodes, min_gain=0.25, shortlist=64)
-        for drafts, length, nodes in [(1, 3, 3), (2, 7, 7), (4, 15, 15), (8, 20, 31)]
+        for drafts, length, nodes in [(1, 1, 1), (1, 3, 3), (2, 7, 7), (4, 15, 15), (8, 20, 31)]
     ),
     patience=1024,
     batch_size=64,
@@ -113,7 +114,9 @@ _CPU = DeviceDefaults(
 )
 
 # The rows that one core multiplies in the time that memory takes to deliver bfloat16 and int8 weights.
-_FREE_ROWS_PER_CORE = {"avx512_bf16": (8, 4), "avx512_vnni": (4, 4), "avx512": (4, 2)}
+_FREE_ROWS_PER_CORE = {"avx512_bf16": (8, 4), "avx512_vnni": (4, 4), "avx512": (4, 2), "avx2": (3, 1)}
+# That of two cores. More cores multiply in proportion, but read less than that much faster.
+_BANDWIDTH = 3e10
 
 
 def cpu_free_rows(int8: bool) -> int:
@@ -125,11 +128,11 @@ def for_device(dtype: str, on_cpu: bool, int8: bool, sparse: bool) -> DeviceDefa
     if not on_cpu:
         # Each pass of prefill reads every expert.
         return DeviceDefaults(prefill_chunk=4096) if sparse else DeviceDefaults()
-    free_rows, bandwidth = max(cpu_free_rows(int8), 4), 1.5e10 * machines.usable_cores() ** 0.5 * 2**0.5
+    free_rows, bandwidth = max(cpu_free_rows(int8), 4), _BANDWIDTH * (machines.usable_cores() / 2) ** 0.5
     return _CPU._replace(
         shapes=tuple(shape for shape in _CPU.shapes if shape.nodes < free_rows),
         free_rows=free_rows,
-        speeds=Speeds(bandwidth, free_rows * bandwidth / (1 if int8 else 2), 1e-4, logit_seconds=5e-9),
+        speeds=Speeds(bandwidth, free_rows * _BANDWIDTH / (1 if int8 else 2), 1e-4, logit_seconds=5e-9),
         int8_drafter=dtype != "float32",
         # A narrow piece stays in the CPU's caches, but each expert gets only a few of its rows.
         prefill_chunk=64 if free_rows <= 32 and not sparse else 256,

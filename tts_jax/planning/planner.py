@@ -35,6 +35,10 @@ class Planner:
         self._training.open(shapes, self._settled, tokens)
         shapes.adopt(self._settled, self.adapted)
 
+    def could_draft(self, size: int, costs: Costs) -> bool:
+        """Whether any shape on the menu could pay."""
+        return bool(Shapes(self._menu_for(size), costs).hopeful())
+
     def needs(self, size: int) -> Needs:
         """All that plans for so many rows may use until the next `open`."""
         menu, adopted, trains = self._menu, self._shapes[size].adopted, self._training.allowed

@@ -45,12 +45,15 @@ class Shapes:
     def adopt(self, forecast: Forecast, adapted: bool) -> None:
         """Takes on one more shape, if any is worth compiling."""
         if not self.adopted:
-            hopeful = [shape for shape in self._menu.shapes if self._menu.drafts and self._could_pay(shape)]
+            hopeful = self.hopeful()
             self.adopted = [self._best(hopeful, forecast, adapted, _CLEAR_LEAD)] if hopeful else []
             self.shape = next(iter(self.adopted), self.shape)
         elif due := [shape for shape, regret in self._regrets.items() if regret > _PRICE_OF_A_SHAPE]:
             self.adopted.append(self._best(due, forecast, adapted))
             self._regrets.clear()
+
+    def hopeful(self) -> list[Shape]:
+        return [shape for shape in self._menu.shapes if self._menu.drafts and self._could_pay(shape)]
 
     def has_hope(self) -> bool:
         return any(map(self._could_pay, self.adopted))

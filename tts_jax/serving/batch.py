@@ -74,10 +74,11 @@ class Batch:
     def open(self, forms: Mapping[Form, float]) -> None:
         """Compiles all that the planner may need in these forms, which replace any others."""
         for size, tokens in {form.size: tokens for form, tokens in forms.items()}.items():
-            # If drafting pays at all in a batch of this size, it does so when that is emptiest.
-            self._planner.open(
-                size, self._costs_for(size, self._device.dimensions.fewest_rows(size), 0), tokens
-            )
+            # A shape that pays in a full batch pays in any. If none does, one may while it is emptiest.
+            costs = self._costs_for(size, size, 0)
+            if not self._planner.could_draft(size, costs):
+                costs = self._costs_for(size, self._device.dimensions.fewest_rows(size), 0)
+            self._planner.open(size, costs, tokens)
         self.forms = forms
         self._device.prepare({form: self._planner.needs(form.size) for form in forms})
 

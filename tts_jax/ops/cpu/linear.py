@@ -95,6 +95,12 @@ class Linear:
             return 3, 3
         return (4, 4) if self.format.parts > 1 else (6, 4)
 
+    @property
+    def widest(self) -> int:
+        """The outputs in a tile for a bundle left over, whose few totals would keep each other waiting."""
+        has_spare = self.format.machine.registers < 32 and not isinstance(self.format, Int8)
+        return self.tile[0] * (2 if has_spare else 1)
+
     def scratch_shapes(self, rows: int, inputs: int, groups: int) -> list[tuple[int, ...]]:
         """Of the words for `packed`, and for the three lists."""
         bundles, steps = rows // self.bundle + min(groups, rows), inputs // self.step
@@ -125,7 +131,7 @@ class Linear:
         first_matrix = clip(layer.data(I32)[0].astype(I64), 0, layers - 1) * experts
         bundles, groups = self._list_rows(product, count, sizes.data(I32), experts, first_matrix)
 
-        (width, height), row_bytes = self.tile, inputs * (4 // self.format.per_word)
+        width, height, row_bytes = self.widest, self.tile[1], inputs * (4 // self.format.per_word)
         panel_bytes = select(bundles > 4 * height * groups, constant(_WIDE_PANEL_BYTES), _PANEL_BYTES)
         product = product._replace(panel=ceil_div(panel_bytes, row_bytes * width) * width)
         team.run(frame, ceil_div(bundles, height), self._pack_bundles, product, bundles)
@@ -212,22 +218,32 @@ class Linear:
         # A lone block prefetches the next tile. Several share out the next panel.
         lead = select(blocks > 1, product.panel, width) * inputs * (4 // self.format.per_word)
         following = (product.weights + start * inputs).view(I8) + maximum(lead, _LEAST_PREFETCH_BYTES)
-        ahead, pace = Variable(0), ceil_div(constant(4 * _WORDS * width), blocks)
+        ahead = Variable(0)
         with loop(first, end, height) as bundle:
-            for count in range(1, height + 1):
-                with when(minimum(end - bundle, height).equals(count)), loop(start, stop, width) as output:
+            present = minimum(end - bundle, height)
+            widths = select(present.equals(1) & (blocks > 1), constant(self.widest), width)
+            for count, wide in dict.fromkeys([(1, self.widest), *((n + 1, width) for n in range(height))]):
+                pace = ceil_div(constant(4 * _WORDS * wide), blocks)
+                with when(present.equals(count) & widths.equals(wide)), loop(start, stop, wide) as output:
                     totals = self._multiply_tile(
-                        product, output, bundle, count, following + ahead.value, pace
+                        product, output, wide, bundle, count, following + ahead.value, pace
                     )
                     for place, own in enumerate(totals):
                         self._write_results(product, output, bundle + place, own)
                     ahead.value += pace * (inputs // self.step)
 
     def _multiply_tile(
-        self, product: _Product, output: Value, bundle: Value, count: int, ahead: Pointer, pace: Value
+        self,
+        product: _Product,
+        output: Value,
+        width: int,
+        bundle: Value,
+        count: int,
+        ahead: Pointer,
+        pace: Value,
     ) -> list[list[Value]]:
         """For each of `count` bundles and each output, a vector of partial sums."""
-        format, lanes, width, steps = self.format, self.lanes, self.tile[0], product.inputs // self.step
+        format, lanes, steps = self.format, self.lanes, product.inputs // self.step
         outputs = [minimum(output + each, product.outputs - 1) for each in range(width)]
         weights = [(product.weights + each * product.inputs).view(I32) for each in outputs]
         packed = product.packed + bundle * product.stride
