@@ -17,6 +17,7 @@ import typer
 from typer.testing import CliRunner
 
 from benchmarks import shapes, tables
+from tests.support import tools
 from tts_jax.cli import run_file
 from tts_jax.cli.main import app
 
@@ -117,6 +118,27 @@ def test_each_benchmark_of_the_manual_takes_its_options():
         command.make_context(module, words)
 
 
+REQUESTS = {"--regex", "--json-schema", "--tools", "--echo"}
+
+
+@pytest.mark.full
+def test_the_commands_with_schemas_tools_and_scores_run(target):
+    Path("person.json").write_text(json.dumps(tools.PLACE))
+    Path("tools.json").write_text(json.dumps([tools.REST]))
+    printed = ""
+    for words in (each for each in commands() if REQUESTS & {*each} and "--dataset" not in each):
+        done = CliRunner().invoke(app, [*words, "--model", str(target), "--drafter", "none"])
+        assert done.exit_code == 0, done.stderr
+        printed += done.stdout
+    for part in (
+        r"^19\d\d$",
+        '^{"name": ".*}$',
+        '"finish_reason": "tool_calls"',
+        r'"prompt_logprobs": \[null, -',
+    ):
+        assert re.search(part, printed, re.MULTILINE)
+
+
 def test_the_commands_that_need_only_a_model_run(target, drafter, large):
     Path("FILE").write_text("One prompt\nAnother\n")
     small = {
@@ -125,7 +147,9 @@ def test_the_commands_that_need_only_a_model_run(target, drafter, large):
     }
     small["chat"] = small["generate"]
     runnable = [
-        x for x in commands() if x[0] in small and (x[0] == "plan" or not {"--mesh", "--dataset"} & {*x})
+        x
+        for x in commands()
+        if x[0] in small and (x[0] == "plan" or not {"--mesh", "--dataset", *REQUESTS} & {*x})
     ]
     assert {words[0] for words in runnable} == small.keys()
     for words in runnable:

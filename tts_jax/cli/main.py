@@ -133,7 +133,7 @@ _add(
         ),
         *flags.of(
             *_OF_A_RUN,
-            only=["config", "model", "drafter", "dtype", "quantize", "mesh", "temperature"],
+            only=["config", "model", "drafter", "dtype", "quantize", "mesh", "temperature", "verify"],
             batch_size=_ONE_AT_ONCE,
             seed=Section.SAMPLING("The same seed repeats a run.", unset="0"),
             max_tokens=Section.SAMPLING("The longest answer.", unset="128"),
