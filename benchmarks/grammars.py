@@ -50,7 +50,7 @@ def measure(
     temperature: Annotated[list[float], typer.Option(min=0, help="Repeats.")] = [0, 0.7],
     max_tokens: Positive = 128,
 ) -> Rows:
-    """Decoding speed, one prompt at a time. Every arm is told the schema, and the arms take turns."""
+    """Decoding speed, one prompt at a time. Every arm is told the keys, and the arms take turns."""
     engine = tts_jax.load(model, drafter=drafter, batch_size=1)
     arms = {
         "speculative, unconstrained": (engine, False),
@@ -61,7 +61,10 @@ def measure(
         totals = {name: collections.Counter[str]() for name in arms}
         seconds = dict.fromkeys(arms, 0.0)
         for seed, (task, schema) in enumerate(TASKS.items()):
-            prompt = f"{task}\nAnswer with JSON alone, of this schema: {json.dumps(schema)}"
+            # Given the schema itself, a small model recites it, which is easier to draft than any answer.
+            prompt = (
+                f"{task}\nAnswer with a JSON object alone, with the keys {', '.join(schema['properties'])}."
+            )
             for name, (own, constrains) in arms.items():
                 options = {"temperature": each, "seed": seed, "max_tokens": max_tokens}
                 result = own.generate(prompt, json_schema=schema if constrains else None, **options)

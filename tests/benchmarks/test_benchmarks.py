@@ -185,7 +185,7 @@ def test_each_kernel_is_timed():
 
 @pytest.mark.full
 def test_only_answers_with_a_schema_are_valid(target, monkeypatch):
-    monkeypatch.setattr(grammars, "TASKS", {"Pick": {"enum": ["a", 12]}})
-    rows = list(grammars.measure(str(target), "ngram", temperature=[0], max_tokens=8))
+    monkeypatch.setattr(grammars, "TASKS", {"Pick": grammars._object(a={"enum": ["a", 12]})})
+    rows = list(grammars.measure(str(target), "ngram", temperature=[0], max_tokens=16))
     assert [row["valid of finished"][0] for row in rows] == ["0", "1", "1"]
     assert rows[0]["over unconstrained"] == 1

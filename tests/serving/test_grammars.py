@@ -69,6 +69,37 @@ def test_so_they_do_with_any_drafter(options, target, drafter):
     assert any(each.stats.updates for each in results) == ("adapt" in options)
 
 
+@pytest.mark.full
+def test_a_row_beside_a_grammar_keeps_its_distribution(engine):
+    settings, prompts = (
+        {"temperature": 2.0, "top_k": 3},
+        [{"prompt": "Q", "regex": PATTERN}, {"prompt": "Q", "max_tokens": 3}],
+    )
+    results = engine.generate(prompts * 1500, raw=True, seed=0, **settings)[1::2]
+    texts, law = [[]], [1.0]
+    for _ in range(3):
+        scores = (reference.logits(tiny.model(), [*b"Q", *text])[-1] for text in texts)
+        probs = [
+            reference.processed(row, b"Q", text, settings) for row, text in zip(scores, texts, strict=True)
+        ]
+        law = [mass * p for mass, row in zip(law, probs, strict=True) for p in row[row > 0]]
+        texts = [
+            [*text, token]
+            for text, row in zip(texts, probs, strict=True)
+            for token in np.flatnonzero(row).tolist()
+        ]
+    assert reference.fit([[texts.index(each.token_ids)] for each in results], np.array(law)) > 1e-3
+
+
+@pytest.mark.full
+def test_a_perfect_drafter_goes_on_from_the_forced_tokens(target):
+    engine = tts_jax.load(target, drafter=target, adapt="off", drafts=1, draft_length=1)
+    result = engine.generate("Q", regex="(---[a-z]){6}", temperature=0, raw=True)
+    # A round has six nodes, and stops short of that only if the draft is refused or is not there.
+    assert result.stats.round_sizes[:2] == [6, 6]
+    assert re.fullmatch("(---[a-z]){6}", result.text)
+
+
 def assert_constrained_greedy(result, built):
     law = constrained_law(built, [*b"Q"], {"temperature": 1e-4})
     assert result.token_ids == TEXTS[law.argmax()]

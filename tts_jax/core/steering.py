@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
-from tts_jax.core.tree import NO_TOKEN, Tree
+from tts_jax.core.tree import Tree
 
 WORD = 32
 
@@ -23,33 +23,25 @@ class Opening(NamedTuple):
     """What is known of a round before its draft. It only helps the drafter.
 
     Attributes:
-        forced: The tokens that must come next, padded with `NO_TOKEN`.
-        allowed: What may follow them.
+        forced: Tokens that are certain to come next, padded with `NO_TOKEN`. The draft begins after them.
+        allowed: What its first token may be.
+        drafts: False where so much is forced that the round has no room for a draft.
     """
 
     forced: Int[ArrayLike, "B F"]
     allowed: UInt32[ArrayLike, "B W"]
-
-    @property
-    def lengths(self) -> Int[Array, " B"]:
-        return jnp.not_equal(self.forced, NO_TOKEN).sum(-1)
+    drafts: Bool[ArrayLike, " B"]
 
     def narrow(self, logits: Float[Array, "B P V"], depth: Int[Array, "*P"]) -> Float[Array, "B P V"]:
         """The drafter's logits for the token at `depth`, as far as the grammar is known there."""
-        depth, lengths = depth.reshape(-1), self.lengths[:, None, None]
-        forced = jnp.take(jnp.asarray(self.forced), depth, axis=1, mode="clip")[..., None]
-        certain = jnp.where(jnp.arange(logits.shape[-1]) == forced, 0, -jnp.inf)
-        logits = jnp.where(
-            depth[:, None] == lengths, only(jnp.asarray(self.allowed)[:, None], logits), logits
-        )
-        return jnp.where(depth[:, None] < lengths, certain, logits)
+        return jnp.where(depth.reshape(-1, 1) == 0, only(jnp.asarray(self.allowed)[:, None], logits), logits)
 
 
 class Steering(NamedTuple):
     """A draft as the grammars have left it. A row whose tree has been changed must be verified by matching.
 
     Attributes:
-        tree: Without the tokens that they refuse, and with some that they force.
+        tree: Without the tokens that they refuse, and with more nodes for those that they force.
         origins: The node of the draft that each node was, or -1.
         allowed: What may follow each node.
     """
@@ -58,8 +50,7 @@ class Steering(NamedTuple):
     origins: Int[ArrayLike, "B N"]
     allowed: UInt32[ArrayLike, "B N W"]
 
-    def places(self) -> tuple[Int[Array, "B N"], Bool[Array, "B N"]]:
-        """Where each node of the draft is now, and whether it is anywhere."""
-        origins = jnp.asarray(self.origins)
-        is_at = origins[:, None] == jnp.arange(origins.shape[1])[:, None]
+    def places(self, count: int) -> tuple[Int[Array, "B M"], Bool[Array, "B M"]]:
+        """Where each of the draft's `count` nodes is now, and whether it is anywhere."""
+        is_at = jnp.asarray(self.origins)[:, None] == jnp.arange(count)[:, None]
         return is_at.argmax(-1), is_at.any(-1)

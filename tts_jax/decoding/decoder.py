@@ -15,6 +15,7 @@ from tts_jax.core.rows import gather_rows, resized, where_rows
 from tts_jax.core.sampling import Sampling
 from tts_jax.core.steering import Opening, Steering
 from tts_jax.core.transcript import Transcript
+from tts_jax.core.tree import NO_TOKEN, Tree
 from tts_jax.decoding.acceptance import accept
 from tts_jax.decoding.draw import draw
 from tts_jax.decoding.state import Judgement, RoundInfo, Rounds, Scores, State, Status, StepInfo
@@ -123,19 +124,24 @@ class Decoder:
         opening: Opening | None = None,
     ) -> tuple[State, Proposal]:
         """Asks the drafter for a tree. `min_gain` replaces the shape's, if the shape has one."""
-        independent = not isinstance(self.rule, Coupled)
+        committed, independent = state.transcript, not isinstance(self.rule, Coupled)
+        if opening and (forced := jnp.asarray(opening.forced)).size:
+            # The drafter reads them in one pass, ahead of the target.
+            counts = (forced != NO_TOKEN).sum(-1)
+            seen = Observation(jnp.zeros((*forced.shape, 0)), state.cache.lengths, counts)
+            state = self._observe(weights, state._replace(transcript=committed.append(forced, counts)), seen)
         keys = _round_keys(state)[:, 0] if independent else None
         request = DraftRequest(
             shape=self.shape,
             vocabulary=self.target.config.vocab_size,
             min_gain=self.shape.min_gain if min_gain is None else min_gain,
-            live=state.live & (opening.lengths < self.shape.length) if opening else state.live,
+            live=state.live & opening.drafts if opening else state.live,
             sampled=~state.sampling.is_matched if independent else None,
             draw=functools.partial(draw, state, keys, self.target.config.vocab_size, self.shape, opening),
         )
         adapted = self._adapted(weights, state)
         drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, request)
-        return state._replace(drafter=drafter), proposal
+        return state._replace(drafter=drafter, transcript=committed), proposal
 
     @_jitted
     def verify(
@@ -150,10 +156,9 @@ class Decoder:
         self, weights: Weights, state: State, proposal: Proposal, steering: Steering | None = None
     ) -> tuple[State, Rounds]:
         """As `verify`, under any grammars, and with all that the scheduler needs to know of the round."""
-        checked, allowed = proposal, None
-        if steering:
-            tree = dataclasses.replace(steering.tree, routes=proposal.tree.routes)
-            checked, allowed = proposal._replace(tree=tree), steering.allowed
+        checked, allowed = (
+            (_steered(proposal, steering.tree), steering.allowed) if steering else (proposal, None)
+        )
         scores = self.score(weights, state, checked)
         judgement = self.judge(state, checked, scores, allowed)
         state, examples = self.commit(weights, state, proposal, scores, judgement, steering)
@@ -372,7 +377,8 @@ class Decoder:
         decay = self._student.depth_decay
         if not steering:
             return self.learner.examples(proposal, logits, path, live, decay)
-        (places, checked), path = steering.places(), gather_rows(jnp.asarray(steering.origins), path)
+        places, checked = steering.places(proposal.tree.tokens.shape[1])
+        path = gather_rows(jnp.asarray(steering.origins), path)
         examples = self.learner.examples(proposal, gather_rows(logits, places), path, live, decay)
         return examples._replace(importance=examples.importance * checked)
 
@@ -391,6 +397,14 @@ class Decoder:
     def _observe(self, weights: Weights, state: State, seen: Observation) -> State:
         adapted = self._adapted(weights, state)
         return state._replace(drafter=self.drafter.observe(adapted, state.drafter, state.transcript, seen))
+
+
+def _steered(proposal: Proposal, tree: Tree) -> Proposal:
+    """For the rule. A row with no grammar has its drafts where they were, and then padding."""
+    padding = ((0, 0), (0, tree.tokens.shape[1] - proposal.tree.tokens.shape[1]), (0, 0))
+    distribution = jax.tree.map(lambda x: jnp.pad(x, padding, mode="edge"), proposal.distribution)
+    routes = jax.tree.map(lambda x: resized(x, tree.depth + 1, axis=2), proposal.tree.routes)
+    return Proposal(dataclasses.replace(tree, routes=routes), distribution)
 
 
 def _as_int32(values: ArrayLike) -> Array:

@@ -46,9 +46,6 @@ class Planner:
         drafted = tuple(Work(shape, adapted) for shape in adopted for adapted in adapters)
         return Needs((Work(None),) * menu.plain + drafted, tuple(adapters), trains)
 
-    def draft_length(self, size: int) -> int:
-        return self._shapes[size].shape.length
-
     def would_draft(self, size: int, costs: Costs) -> bool:
         shapes = self._shapes[size]
         shapes.costs = costs

@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from tts_jax.adapt.learner import Adapter, UpdateInfo
-from tts_jax.core.tree import NO_TOKEN
 from tts_jax.decoding.state import Rounds, Status
 from tts_jax.planning.plan import Audit, Costs, Menu, Needs, Outcome, Plan, Revision, Work
 from tts_jax.planning.planner import Planner
-from tts_jax.serving import guidance
 from tts_jax.serving.device import Device, Form, Lesson
 from tts_jax.serving.filters import Filters
+from tts_jax.serving.guidance import SPARE_NODES
 from tts_jax.serving.request import Request
 from tts_jax.serving.row import Row
 from tts_jax.serving.steps import Rows, Seats
@@ -41,7 +40,10 @@ class Round(NamedTuple):
         info = self.results.info
         audit = Audit(*(float(each.agreement.sum()) for each in self.updates)) if self.plan.audit else None
         counts = np.where(info.status == Status.RUNNING, info.counts, 0)[0]
-        return Outcome(counts, int(self.results.drafter_passes[0]), audit)
+        # A grammar may have added tokens, which say nothing of the drafter.
+        return Outcome(
+            np.minimum(counts, self.plan.work.most_tokens), int(self.results.drafter_passes[0]), audit
+        )
 
 
 class Batch:
@@ -145,12 +147,13 @@ class Batch:
         """Starts a round. Each row must have the pages for the longest that the menu has."""
         device, seats = self._device, self._seat_rows()
         matchers = [row.job.answer.matcher if row else None for row in self._seated]
-        vocabulary = device.decoder.target.config.vocab_size
-        opening = guidance.opening(matchers, vocabulary) if self._is_guided else None
-        forced = (np.asarray(opening.forced) != NO_TOKEN).sum(-1) if opening else np.zeros(len(matchers), int)
-        plan = self._plan(int(forced[np.asarray(seats.occupied)].min()))
+        guide = device.guide(matchers) if self._is_guided else None
+        forced = guide.runs if guide else np.zeros(len(matchers), int)
+        # Nothing is drafted while the grammars force a long run in every row.
+        is_forced = forced[np.asarray(seats.occupied)].min() > SPARE_NODES
+        plan = Plan(Work(None)) if is_forced else self._plan()
         work, adapter = plan.work, self._adapter(plan.work.adapted)
-        most_tokens = work.most_tokens if work.shape else 1 + int(forced.max())
+        most_tokens = work.most_tokens + (guide.spare if guide and work.shape else int(forced.max()))
         for row in self.rows:
             if work.shape and row.unread:
                 self._catch_up(row, adapter)
@@ -160,9 +163,7 @@ class Batch:
 
         assert self._state is not None
         call = (self._state, seats, adapter, work, plan.min_gain)
-        self._state, results = (
-            device.decode_guided(*call, matchers, opening) if opening else device.decode(*call)
-        )
+        self._state, results = device.decode_guided(*call, guide) if guide else device.decode(*call)
         if results.examples is not None:
             self._lessons.append((results.examples, np.array(seats.occupied)))
         arrays = results._replace(examples=None), self._update(plan.audit) if plan.update else []
@@ -184,11 +185,8 @@ class Batch:
         self._lessons.extend([(examples, np.zeros_like(current))] * padding + lessons)
         return bool(jax.device_get(self._update(audits=False)[0].applied).any())
 
-    def _plan(self, forced: int) -> Plan:
-        """Nothing is drafted if the grammars have `forced` as many tokens in every row as a draft has."""
+    def _plan(self) -> Plan:
         size, length = len(self._seated), statistics.fmean(row.length for row in self.rows)
-        if forced >= min(self._planner.draft_length(size), guidance.LONGEST_RUN):
-            return Plan(Work(None))
         plan = self._planner.plan(size, self._costs_for(size, len(self.rows), length))
         self._revise(plan.revision)
         return plan

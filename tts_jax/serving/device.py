@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo, fresh_adapter
-from tts_jax.core.steering import Opening
 from tts_jax.core.tree import NO_TOKEN
 from tts_jax.decoding.decoder import Decoder
 from tts_jax.decoding.logprobs import Likeliest
@@ -20,13 +19,15 @@ from tts_jax.drafters.none import NoDrafter
 from tts_jax.models.cache import pages_for
 from tts_jax.models.network import Tensors
 from tts_jax.planning.plan import Needs, Work
-from tts_jax.serving import guidance, steps
+from tts_jax.serving import steps
 from tts_jax.serving.filters import Filters
+from tts_jax.serving.guidance import SPARE_NODES, Guide
 from tts_jax.serving.pool import SPARE_PAGE
 from tts_jax.serving.programs import Call, Programs
 from tts_jax.serving.request import Request
 from tts_jax.serving.steps import Pools, Rows, Seats, Start
 from tts_jax.text.grammar import Matcher
+from tts_jax.verify import RuleWithMemory
 
 Lesson = tuple[Examples, Bool[np.ndarray, " B"]]
 """A round's examples, and the rows whose answer is still the one that they came from."""
@@ -180,6 +181,12 @@ class Device:
         )
         return rows, rounds
 
+    def guide(self, matchers: Sequence[Matcher | None]) -> Guide:
+        """A rule's memory has the length of its drafts, and a drafter with taps cannot run ahead of them."""
+        decoder = self.decoder
+        spare = 0 if isinstance(decoder.rule, RuleWithMemory) else SPARE_NODES
+        return Guide(matchers, decoder.target.config.vocab_size, spare, reads_ahead=not decoder.drafter.taps)
+
     def decode_guided(
         self,
         rows: Rows,
@@ -187,19 +194,17 @@ class Device:
         adapter: Adapter | bool,
         work: Work,
         min_gain: float,
-        matchers: Sequence[Matcher | None],
-        opening: Opening,
+        guide: Guide,
     ) -> tuple[Rows, Rounds]:
         """As `decode`, but it waits for the draft, to walk each row's grammar over it."""
-        run, proposal, drafts = self.programs.run, None, guidance.roots(len(matchers))
+        run, proposal, drafts = self.programs.run, None, None
         if work.shape:
             call = self._round(
-                steps.draft, self._on(rows, seats), adapter, work, np.float32(min_gain), opening
+                steps.draft, self._on(rows, seats), adapter, work, np.float32(min_gain), guide.opening
             )
             self._pools, rows, proposal = run(call)
             drafts = jax.device_get(proposal.tree)
-        steering = guidance.steer(matchers, drafts, self.decoder.target.config.vocab_size)
-        call = self._round(steps.settle, self._on(rows, seats), adapter, work, proposal, steering)
+        call = self._round(steps.settle, self._on(rows, seats), adapter, work, proposal, guide.steer(drafts))
         self._pools, rows, rounds = run(call)
         return rows, rounds
 
@@ -261,14 +266,11 @@ class Device:
     def _rehearse_guided(
         self, prepare: Callable[[Call], Any], on: tuple[Any, ...], adapter: Any, work: Work, size: int
     ) -> Any:
-        nobody, vocabulary = [None] * size, self.decoder.target.config.vocab_size
-        proposal, drafts = None, guidance.roots(size)
+        guide, proposal, drafts = self.guide([None] * size), None, None
         if work.shape:
-            opening = guidance.opening(nobody, vocabulary)
-            *_, proposal = prepare(self._round(steps.draft, on, adapter, work, np.float32(0), opening))
+            *_, proposal = prepare(self._round(steps.draft, on, adapter, work, np.float32(0), guide.opening))
             drafts = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), proposal.tree)
-        steering = guidance.steer(nobody, drafts, vocabulary)
-        return prepare(self._round(steps.settle, on, adapter, work, proposal, steering))[-1]
+        return prepare(self._round(steps.settle, on, adapter, work, proposal, guide.steer(drafts)))[-1]
 
     def _made_pools(self) -> Pools:
         self._pools = self._pools or self.programs.run(self._empty_pools(self.weights))

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt32
@@ -13,52 +14,79 @@ from tts_jax.text.grammar import Matcher
 LONGEST_RUN = 7
 """The most forced tokens in a round that has no draft."""
 
+SPARE_NODES = 4
+"""What a draft's tree gains for forced tokens. A longer run takes a round of its own."""
+
 _ANYTHING = np.uint32(2**WORD - 1)
 
 
-def opening(matchers: Sequence[Matcher | None], vocabulary: int) -> Opening:
-    forced = np.full((len(matchers), LONGEST_RUN), NO_TOKEN, np.int32)
-    allowed = _no_limits(len(matchers), vocabulary=vocabulary)
-    for row, matcher in enumerate(matchers):
-        if matcher:
-            allowed[row], length = matcher.allowed(), 0
-            while length < LONGEST_RUN and (token := _forced(allowed[row], matcher)) is not None:
-                matcher.advance(token)
-                forced[row, length], allowed[row], length = token, matcher.allowed(), length + 1
-            matcher.go_back(length)
-    return Opening(forced, allowed)
+class Guide:
+    """The grammars of one round, whose tree has `spare` nodes beyond its draft's.
+
+    If the drafter `reads_ahead` of the target, its draft begins after the tokens that are forced next.
+
+    Attributes:
+        runs: How many of those each row has.
+    """
+
+    def __init__(
+        self, matchers: Sequence[Matcher | None], vocabulary: int, spare: int, reads_ahead: bool
+    ) -> None:
+        self._matchers, self._words, self.spare = matchers, -(-vocabulary // WORD), spare
+        runs = [_run(each) if each else ([], [_ANYTHING]) for each in matchers]
+        self.runs = np.array([len(tokens) for tokens, _ in runs])
+        self._leads = np.where(self.runs <= spare, self.runs, 0) * reads_ahead
+        forced = np.full((len(runs), spare * reads_ahead), NO_TOKEN, np.int32)
+        allowed = np.empty((len(runs), self._words), np.uint32)
+        for row, ((tokens, masks), lead) in enumerate(zip(runs, self._leads, strict=True)):
+            forced[row, :lead], allowed[row] = tokens[:lead], masks[lead]
+        self.opening = Opening(forced, allowed, drafts=self.runs <= SPARE_NODES)
+
+    def steer(self, drafts: Tree | None) -> Steering:
+        """Drops the tokens that a grammar refuses, and adds those that it forces. Roots are left blank."""
+        zeros: Any = np.zeros((len(self._matchers), 1), np.int32)
+        spare, leads = (self.spare, self._leads) if drafts else (LONGEST_RUN, zeros[:, 0])
+        drafts = drafts or Tree(zeros, zeros, zeros == 0, routes=None, depth=0)
+        arrays: Any = [np.pad(x, ((0, 0), (0, spare))) for x in (drafts.tokens, drafts.parents, drafts.valid)]
+        tokens, parents, valid = arrays
+        tree = Tree(tokens, parents, valid, None, drafts.depth + spare, drafts.width)
+        origins = np.where(valid, np.arange(size := valid.shape[1], dtype=np.int32), -1)
+        allowed = np.full((*valid.shape, self._words), _ANYTHING)
+        for row, matcher in enumerate(self._matchers):
+            if matcher:
+                nodes = _walk(matcher, tree, row, int(leads[row]), allowed[row])
+                tokens[row], parents[row], origins[row] = zip(
+                    *nodes, *[(0, 0, -1)] * (size - len(nodes)), strict=True
+                )
+                valid[row] = np.arange(size) < len(nodes)
+        return Steering(tree, origins, allowed)
 
 
-def roots(rows: int) -> Tree:
-    """Empty drafts with room for a run of forced tokens. The device knows the token at each root."""
-    zeros = np.zeros((rows, 1 + LONGEST_RUN), np.int32)
-    return Tree(zeros, zeros, zeros == np.arange(1 + LONGEST_RUN), routes=None, depth=LONGEST_RUN)  # type: ignore[arg-type]
-
-
-def steer(matchers: Sequence[Matcher | None], drafts: Tree, vocabulary: int) -> Steering:
-    """Drops the tokens that a grammar refuses, and fills their nodes with those that it forces."""
-    tokens, parents, valid = (np.array(each) for each in (drafts.tokens, drafts.parents, drafts.valid))
-    origins = np.where(valid, np.arange(valid.shape[1], dtype=np.int32), -1)
-    allowed = _no_limits(*valid.shape, vocabulary=vocabulary)
-    for row, matcher in enumerate(matchers):
-        if matcher:
-            nodes = _walk(matcher, drafts, row, allowed[row])
-            padding = [(tokens[row, 0], 0, -1)] * (valid.shape[1] - len(nodes))
-            tokens[row], parents[row], origins[row] = zip(*nodes, *padding, strict=True)
-            valid[row] = np.arange(valid.shape[1]) < len(nodes)
-    return Steering(Tree(tokens, parents, valid, None, drafts.depth, drafts.width), origins, allowed)  # type: ignore[arg-type]
+def _run(matcher: Matcher) -> tuple[list[int], list[Any]]:
+    """The tokens that are forced next, and what is allowed before and after each."""
+    tokens: list[int] = []
+    masks = [matcher.allowed()]
+    while len(tokens) < LONGEST_RUN and (token := _forced(masks[-1], matcher)) is not None:
+        matcher.advance(token)
+        tokens.append(token)
+        masks.append(matcher.allowed())
+    matcher.go_back(len(tokens))
+    return tokens, masks
 
 
 def _walk(
-    matcher: Matcher, drafts: Tree, row: int, allowed: UInt32[np.ndarray, "N W"]
+    matcher: Matcher, drafts: Tree, row: int, lead: int, allowed: UInt32[np.ndarray, "N W"]
 ) -> list[tuple[int, int, int]]:
-    """The token, the parent and the origin of each node of a row, depth first. It fills in `allowed`."""
+    """The token, the parent and the origin of each node of a row, depth first. It fills in `allowed`.
+
+    The draft's root stands for the last of `lead` forced tokens.
+    """
     tokens, parents, valid = (each[row].tolist() for each in (drafts.tokens, drafts.parents, drafts.valid))
     children: dict[int, dict[int, int]] = collections.defaultdict(dict)
     for node in range(1, len(tokens)):
         if valid[node]:
             children[parents[node]].setdefault(tokens[node], node)
-    nodes, widths = [(tokens[0], 0, 0)], [0] * drafts.depth
+    nodes, widths = [(0, 0, -1 if lead else 0)], [0] * drafts.depth
 
     def visit(node: int, depth: int) -> None:
         allowed[node] = own = matcher.allowed()
@@ -68,7 +96,7 @@ def _walk(
         for token in drafted if forced is None else [forced]:
             has_room = len(nodes) < len(tokens) and widths[depth] < drafts.width
             if has_room and _has(own, token) and token not in matcher.end_tokens:
-                nodes.append((token, node, drafted.get(token, -1)))
+                nodes.append((token, node, 0 if depth + 1 == lead else drafted.get(token, -1)))
                 widths[depth] += 1
                 matcher.advance(token)
                 visit(len(nodes) - 1, depth + 1)
@@ -89,7 +117,3 @@ def _forced(allowed: UInt32[np.ndarray, " W"], matcher: Matcher) -> int | None:
 
 def _has(allowed: UInt32[np.ndarray, " W"], token: int) -> bool:
     return 0 <= token < len(allowed) * WORD and bool(int(allowed[token // WORD]) >> token % WORD & 1)
-
-
-def _no_limits(*shape: int, vocabulary: int) -> UInt32[np.ndarray, "... W"]:
-    return np.full((*shape, -(-vocabulary // WORD)), _ANYTHING)

@@ -44,7 +44,8 @@ class Scheduler:
         self._menu_for = functools.cache(lambda size: pair.menu(max(size // budget.shards, 1)))
         self._costs_for = functools.partial(_costs, budget, pair.device.pays_for_padding)
         self._longest_round = 1 + max(
-            guidance.LONGEST_RUN, *(shape.length for shape in pair.menu(rows=1).shapes)
+            guidance.LONGEST_RUN,
+            guidance.SPARE_NODES + max(shape.length for shape in pair.menu(rows=1).shapes),
         )
         is_free = pair.on_cpu and budget.shape.size == 1
         self._memory = Memory(device, budget, pair.device.remembered_tokens, is_free)
