@@ -246,3 +246,14 @@ def test_ctrl_c_leaves_a_chat_and_other_requests_intact(is_signal, engine, monke
     reference.assert_greedy(tiny.model(), rendered("a", first.text, "b"), second.token_ids)
     assert (second.stats.cached_tokens > 0) == is_signal
     assert_greedy("z", finish(engine, other))
+
+
+@pytest.mark.full
+def test_forgetting_waits_for_a_row_whose_rule_has_a_memory(target, drafter):
+    engine = tts_jax.load(target, drafter=drafter, verify="gbv", draft_length=2)
+    running = submit(engine, "a", max_tokens=30)
+    engine.scheduler.step()
+    assert running.unfinished == 1
+    engine.forget()
+    assert running.unfinished == 0
+    assert_greedy(["a"], finish(engine, running))
