@@ -19,6 +19,9 @@ torch.set_num_threads(1)
 jax.config.update("jax_num_cpu_devices", 8)
 # Tiny models spend their time in LLVM. XLA's own passes still run.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes many objects, and each collection would search all that the libraries have made.
+gc.set_threshold(100_000)
+gc.freeze()
 
 
 def pytest_addoption(parser):

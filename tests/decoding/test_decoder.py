@@ -156,6 +156,7 @@ def test_new_weights_between_rollouts_compile_nothing_and_keep_the_adapter(compi
     assert steps == [-(-first.rounds.max() // 5), steps[0] - (-second.rounds.max() // 5)]
 
 
+@pytest.mark.full
 def test_rollout_under_jit_with_weights_sharded_over_two_devices(pair):
     decoder, weights = pair
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("tensor",))

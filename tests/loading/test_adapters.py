@@ -18,7 +18,7 @@ def poor_drafter(tmp_path_factory):
     return tiny.save(tiny.model(noise=0.5), tmp_path_factory.mktemp("poor"))
 
 
-@pytest.fixture(scope="module", params=["lora", "full"])
+@pytest.fixture(scope="module", params=["lora", pytest.param("full", marks=pytest.mark.full)])
 def trained(request, target, poor_drafter, tmp_path_factory):
     engine = tts_jax.load(
         target,
