@@ -125,9 +125,12 @@ REQUESTS = {"--regex", "--json-schema", "--tools", "--echo"}
 def test_the_commands_with_schemas_tools_and_scores_run(target):
     Path("person.json").write_text(json.dumps(tools.PLACE))
     Path("tools.json").write_text(json.dumps([tools.REST]))
+    # A random model would go on making calls until its context is full.
     printed = ""
     for words in (each for each in commands() if REQUESTS & {*each} and "--dataset" not in each):
-        done = CliRunner().invoke(app, [*words, "--model", str(target), "--drafter", "none"])
+        done = CliRunner().invoke(
+            app, [*words, "--model", str(target), "--drafter", "none", "--no-parallel-tool-calls"]
+        )
         assert done.exit_code == 0, done.stderr
         printed += done.stdout
     for part in (
