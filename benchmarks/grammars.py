@@ -70,7 +70,9 @@ def measure(
                 result = own.generate(prompt, json_schema=schema if constrains else None, **options)
                 ended, stats = result.finish_reason == "stop", result.stats
                 valid = ended and _is_valid(result.answer, schema)
-                totals[name].update(tokens=stats.tokens, rounds=stats.rounds, ended=ended, valid=valid)
+                totals[name].update(
+                    tokens=stats.tokens, rounds=stats.rounds, ended=int(ended), valid=int(valid)
+                )
                 seconds[name] += stats.decode_seconds
         speeds = {name: totals[name]["tokens"] / seconds[name] for name in arms}
         for name, total in totals.items():
