@@ -106,7 +106,7 @@ def test_memory_stays_flat_across_loads(target, drafter):
     live = []
     for _ in range(3):
         engine = tts_jax.load(target, drafter=drafter, adapt="on")
-        engine.generate("hi", max_tokens=20)
+        engine.generate("hi", max_tokens=20, temperature=0, ignore_eos=True)
         live.append(sum(array.nbytes for array in jax.live_arrays()))
     assert live[2] <= live[1] <= live[0]
 

@@ -12,7 +12,7 @@ from tts_jax.options import DEFAULT_MAX_TOKENS, Strings
 # The keys that would change the distribution or the end, each with its value for "off".
 _NOT_IMPLEMENTED: dict[str, Any] = {
     **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "frequency_penalty"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("top_h", "max_time", "exponential_decay_length_penalty", "watermarking_config")),
     **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "dola_layers")),
