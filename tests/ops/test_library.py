@@ -18,6 +18,38 @@ def test_the_kernels_compile_for_machines_that_cannot_run_here(machine):
     assert all(library.name(kernel).encode() in code for kernel in library.kernels(machine))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "machine", [x for x in machines.MACHINES if x.name not in machines.runnable()], ids=str
+)
+def test_the_deferred_kernels_compile_for_them_too(machine):
+    for kernel in library.deferred_kernels(machine):
+        assert b"body" in library.compile_for(machine, f"{machine.architecture}-unknown-linux-gnu", kernel)
+
+
+@pytest.mark.full
+def test_a_stored_program_loads_the_deferred_kernel_that_it_names(tmp_path):
+    program = """if True:
+        import pathlib, pickle, sys
+        import jax, numpy as np
+        from jax.experimental import serialize_executable
+        from tts_jax.ops.cpu import calls, library
+        given, path = (np.ones((13, 3), np.float32), np.ones((3, 200), np.float32)), pathlib.Path(sys.argv[1])
+        if not path.exists():
+            compiled = jax.jit(calls.transposed).lower(*given).compile()
+            path.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
+            sys.exit()
+        library.load()
+        stored = pickle.loads(path.read_bytes())
+        compiled = serialize_executable.deserialize_and_load(*stored, execution_devices=jax.devices()[:1])
+        print(np.asarray(compiled(*given)).sum())
+    """
+    outputs = [
+        subprocess.check_output([sys.executable, "-c", program, tmp_path / "stored"]) for _ in range(2)
+    ]
+    assert float(outputs[1]) == 13 * 3 * 200
+
+
 def test_kernels_are_compiled_once_and_again_if_damaged(tmp_path, monkeypatch):
     compiled = []
     monkeypatch.setattr(library, "cache_folder", lambda: tmp_path)

@@ -111,7 +111,7 @@ def test_a_crowded_expert_is_taken_from_its_layer_of_the_stack(run, monkeypatch)
     assert_runs(actual, rounded(rows, "bfloat16"), exactly(stack)[1], sizes)
 
 
-def test_gradients_vmap_meshes_and_export_use_the_reference():
+def test_vmap_meshes_export_and_gradients_agree_with_the_product():
     rng = np.random.default_rng(0)
     weight, rows = matrices(rng, (16, 64), "float32"), rng.normal(size=(8, 64)).astype(np.float32)
     product, expected = jax.jit(ops.linear), rows @ weight.T
@@ -139,7 +139,8 @@ def test_a_gated_product_has_the_gradient_of_its_parts_and_repeats_no_work():
     )
     for actual, expected in zip(fused(rows, weight), apart(rows, weight), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-5)
-    assert len({each.lower(rows, weight).as_text().count("dot_general") for each in (fused, apart)}) == 1
+    texts = [each.lower(rows, weight).as_text() for each in (fused, apart)]
+    assert len({(text.count("dot_general"), text.count("custom_call")) for text in texts}) == 1
 
 
 def test_an_int8_matrix_passes_gradients_to_its_inputs():

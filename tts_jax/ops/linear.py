@@ -1,12 +1,14 @@
 """The product of activations with a weight matrix, where decoding spends nearly all its time."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tts_jax.ops.cpu import calls
 from tts_jax.ops.dispatch import Operation
-from tts_jax.ops.matrices import BlockScaled, InStack, LowRank, Matrix, Quantised, Stored, sliced
+from tts_jax.ops.matrices import BlockScaled, InStack, LowRank, Matrix, Quantised, Stored, precision, sliced
 
 
 def linear(inputs: Float[Array, "B ... in"], weight: Matrix) -> Float[Array, "B ... out"]:
@@ -42,28 +44,46 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
     )
 
 
+@jax.custom_vjp
 def reference(rows: Float[Array, "R in"], weight: Stored | InStack) -> Float[Array, "R out"]:
+    matrix, scales = _widened(weight, rows)
+    return contract("ri,oi->ro", rows, matrix) * scales
+
+
+def transposed_reference(rows: Float[Array, "R out"], weight: Stored | InStack) -> Float[Array, "R in"]:
+    matrix, scales = _widened(weight, rows)
+    return contract("ro,oi->ri", rows * scales, matrix)
+
+
+def _widened(
+    weight: Stored | InStack, rows: Array
+) -> tuple[Float[Array, "out in"], Float[Array, "1 out"] | float]:
+    """The matrix in its precision, and the scales that are still to be applied."""
     weight = sliced(weight)
     if isinstance(weight, Quantised):
-        return _product(rows, weight.values.astype(jnp.bfloat16)) * jax.lax.stop_gradient(weight.scales.T)
+        return weight.values.astype(jnp.bfloat16), jax.lax.stop_gradient(weight.scales.T)
     if isinstance(weight, BlockScaled):
         # Without the barrier, XLA dequantises ahead of any loop around this.
-        weight = jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(rows)))[0].dequantised()
-    return _product(rows, weight)
+        return jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(rows)))[0].dequantised(), 1.0
+    return weight, 1.0
 
 
-@jax.custom_vjp
-def _product(rows: Float[Array, "R in"], weight: Float[Array, "out in"]) -> Float[Array, "R out"]:
-    return contract("ri,oi->ro", rows, weight)
-
-
-def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    """Rounds the cotangent to the weight's dtype, where autodiff would convert the whole matrix."""
+def _backward(saved: tuple[Array, Stored | InStack], cotangent: Float[Array, "R out"]) -> tuple[Array, Any]:
+    """Rounds the cotangent to the weight's precision, where autodiff would convert the whole matrix."""
     rows, weight = saved
-    weight_gradient = contract("ro,ri->oi", cotangent, rows.astype(weight.dtype))
-    return contract("ro,oi->ri", cotangent, weight), weight_gradient.astype(weight.dtype)
+    own, dtype = weight.value if isinstance(weight, InStack) else weight, precision(weight)
+    gradient: Any = None
+    if not isinstance(own, Quantised):
+        like = jax.ShapeDtypeStruct(weight.shape, jnp.float32)
+        gradient = _transposed(cotangent.T, rows.astype(dtype), like=like).astype(dtype)
+    if isinstance(own, BlockScaled):
+        (gradient,) = jax.vjp(BlockScaled.dequantised, own)[1](gradient)
+    nothing: Any = None
+    by_part = InStack(gradient, nothing, nothing) if isinstance(weight, InStack) else gradient
+    return _transposed(cotangent, weight, like=rows), by_part
 
 
-_product.defvjp(lambda rows, weight: (_product(rows, weight), (rows, weight)), _product_backward)
+reference.defvjp(lambda rows, weight: (reference(rows, weight), (rows, weight)), _backward)
 
 _linear = Operation(reference, cpu=calls.linear, cuda="tts_jax.ops.cuda.linear:KERNEL")
+_transposed = Operation(transposed_reference, cpu=calls.transposed)

@@ -12,6 +12,7 @@ from tts_jax.ops.cpu.attention import LARGEST_HEAD, Attention
 from tts_jax.ops.cpu.formats import FORMATS, Format
 from tts_jax.ops.cpu.linear import Linear
 from tts_jax.ops.cpu.pages import Write, Zeros
+from tts_jax.ops.cpu.transposed import COLUMNS, Transposed
 from tts_jax.ops.cpu.vocabulary import Largest, LogSumExp, Softmax
 from tts_jax.ops.matrices import InStack, Stored, parts
 
@@ -24,20 +25,21 @@ _NOTHING = np.zeros(0, np.float32)
 def linear(
     rows: Float[Array, "R in"], weight: Stored | InStack, sizes: Int[Array, " E"] | None = None
 ) -> Array | None:
-    values, scales, layer = parts(weight)
+    values = parts(weight)[0]
     (count, inputs), format = rows.shape, _format(values.dtype)
     if not (format and rows.size and values.size) or inputs % (kernel := Linear(format)).step:
         return None
     groups = np.array([count], np.int32) if sizes is None else sizes
-    results = [
-        jax.ShapeDtypeStruct((count, values.shape[-2]), jnp.float32),
-        *(
-            jax.ShapeDtypeStruct(shape, jnp.int32)
-            for shape in kernel.scratch_shapes(count, inputs, len(groups))
-        ),
-    ]
-    factors = _NOTHING if scales is None else scales.astype(np.float32)
-    return _call(kernel, results, rows, values, factors, layer, groups)[0]
+    scratch = kernel.scratch_shapes(count, inputs, len(groups))
+    return _multiply(kernel, (count, values.shape[-2]), scratch, rows, weight, groups)
+
+
+def transposed(rows: Float[Array, "R out"], weight: Stored | InStack) -> Array | None:
+    values = parts(weight)[0]
+    if not ((format := _format(values.dtype)) and rows.size) or values.shape[-1] < COLUMNS:
+        return None
+    kernel = Transposed(format)
+    return _multiply(kernel, (len(rows), values.shape[-1]), kernel.scratch_shapes(*rows.shape), rows, weight)
 
 
 def attention(
@@ -89,6 +91,20 @@ def largest(count: int, values: Float[Array, "R V"]) -> tuple[Array, ...] | None
     return _call(Largest(format), like, values) if format and count else None
 
 
+def _multiply(
+    kernel: library.Kernel,
+    shape: tuple[int, int],
+    scratch: list[tuple[int, ...]],
+    rows: Array,
+    weight: Stored | InStack,
+    *more: Any,
+) -> Array:
+    values, scales, layer = parts(weight)
+    like = [jax.ShapeDtypeStruct(shape, jnp.float32), *(jax.ShapeDtypeStruct(x, jnp.int32) for x in scratch)]
+    factors = _NOTHING if scales is None else scales.astype(np.float32)
+    return _call(kernel, like, rows, values, factors, layer, *more)[0]
+
+
 def _format(dtype: np.dtype) -> Format | None:
     machine = machines.chosen()
     return FORMATS[dtype.name](machine) if machine and dtype.name in FORMATS else None
@@ -100,6 +116,6 @@ def _format_of(pages: "Pages") -> Format | None:
 
 
 def _call(kernel: library.Kernel, like: list[Any], *arguments: Any, aliases: Any = None) -> tuple[Array, ...]:
-    library.load()
+    library.load(kernel)
     results = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in like]
     return tuple(jax.ffi.ffi_call(library.name(kernel), results, input_output_aliases=aliases)(*arguments))

@@ -41,6 +41,14 @@ class Float32:
     def dot(self, total: Value, first: Value, second: Value) -> Value:
         return multiply_add(first.view(F32), second.view(F32), total)
 
+    def widened(self, elements: Value) -> Value:
+        """As floats."""
+        return elements.view(F32)
+
+    def rounded(self, floats: Value) -> Value:
+        """To the precision in which the reference multiplies by this dtype."""
+        return floats
+
 
 class _BFloat(ir.Type):
     """llvmlite has no class for LLVM's bfloat."""
@@ -64,9 +72,7 @@ class BFloat16(Float32):
             halves = vector(_BFLOAT, 32)
             rounded = intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves, floats[16:], floats[:16])
             return rounded.bitcast(vector(I32, 16))
-        exact = floats.view(I32)
-        nearest = exact + 0x7FFF + ((exact >> 16) & 1)
-        return (select(floats.equals(floats), nearest, 0x7FC00000) >> 16).astype(I16).view(I32)
+        return (self.rounded(floats).view(I32) >> 16).astype(I16).view(I32)
 
     def split(self, words: Value) -> list[Value]:
         return [words] if self.parts == 1 else [words << 16, words & -0x10000]
@@ -76,6 +82,14 @@ class BFloat16(Float32):
             return super().dot(total, first, second)
         halves = (each.bitcast(vector(_BFLOAT, 32)) for each in (first, second))
         return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *halves)
+
+    def widened(self, elements: Value) -> Value:
+        return (elements.astype(I32) << 16).view(F32)
+
+    def rounded(self, floats: Value) -> Value:
+        exact = floats.view(I32)
+        nearest = exact + 0x7FFF + ((exact >> 16) & 1)
+        return (select(floats.equals(floats), nearest, 0x7FC00000) & -0x10000).view(F32)
 
 
 class Int8(Float32):
@@ -101,6 +115,12 @@ class Int8(Float32):
             return intrinsic("llvm.x86.avx512.vpdpwssd.512", total.type, total, first, second)
         products = first.astype(I32) * second.astype(I32)
         return total + (products[::2] + products[1::2])
+
+    def widened(self, elements: Value) -> Value:
+        return elements.astype(F32)
+
+    def rounded(self, floats: Value) -> Value:
+        return BFloat16(self.machine).rounded(floats)
 
 
 Format = Float32

@@ -40,7 +40,16 @@ _WORDS = 4
 _STEPS_PER_SCALE = 64
 # The weights in one item of work. Many blocks of rows take turns on a wide panel, in the second cache.
 _PANEL_BYTES, _WIDE_PANEL_BYTES = 2**15, 2**18
-_LEAST_PREFETCH_BYTES, _LINE_BYTES = 2**13, 64
+_LEAST_PREFETCH_BYTES, LINE_BYTES = 2**13, 64
+
+
+def is_zero(row: Pointer, size: Value, lanes: int) -> Value:
+    start, seen = Variable(0), Variable(constant(0, I32))
+    with repeat_while(lambda: (start.value < size) & seen.value.equals(0)):
+        floats = (row + start.value).load(4 * lanes, size - start.value)
+        seen.value = vectors.fold(operator.or_, floats.view(I32) << 1)
+        start.value += 4 * lanes
+    return seen.value.equals(0)
 
 
 class _Product(NamedTuple):
@@ -146,10 +155,10 @@ class Linear:
             first = kept.value // self.bundle
             end = clip(start.value + sizes[expert].astype(I64), start.value, count)
             with loop(start.value, end) as row:
-                is_zero = self._is_zero(product.rows + row * product.inputs, product.inputs)
-                with when(is_zero):
+                is_empty = is_zero(product.rows + row * product.inputs, product.inputs, self.lanes)
+                with when(is_empty):
                     (product.results + row * product.outputs).clear(product.outputs)
-                with when(is_zero ^ 1):
+                with when(is_empty ^ 1):
                     product.kept[kept.value] = row.astype(I32)
                     product.owners[kept.value // self.bundle] = groups.value.astype(I32)
                     kept.value += 1
@@ -163,14 +172,6 @@ class Linear:
             start.value = end
         (product.results + start.value * product.outputs).clear((count - start.value) * product.outputs)
         return kept.value // self.bundle, groups.value
-
-    def _is_zero(self, row: Pointer, inputs: Value) -> Value:
-        start, seen = Variable(0), Variable(constant(0, I32))
-        with repeat_while(lambda: (start.value < inputs) & seen.value.equals(0)):
-            floats = (row + start.value).load(4 * self.lanes, inputs - start.value)
-            seen.value = vectors.fold(operator.or_, floats.view(I32) << 1)
-            start.value += 4 * self.lanes
-        return seen.value.equals(0)
 
     def _pack_bundles(self, item: Value, product: _Product, bundles: Value) -> None:
         steps, lanes, height = product.inputs // self.step, self.lanes, self.tile[1]
@@ -254,7 +255,7 @@ class Linear:
         def accumulate(start: Value, stop: Value, zeros: Value) -> list[list[Value]]:
             totals = [[Variable(zeros) for _ in weights] for _ in range(count)]
             with loop(start, stop) as step:
-                for line in range(0, 4 * _WORDS * width, _LINE_BYTES):
+                for line in range(0, 4 * _WORDS * width, LINE_BYTES):
                     (ahead + (step * pace + line)).prefetch(format.machine.prefetch_cache)
                 operands = [block(step * format.parts + part) for part in range(format.parts)]
                 for place, row in enumerate(weights):
