@@ -33,5 +33,16 @@ def kernels(machine):
             patch.setattr(calls, "_call", guarded.call)
             return operation(*arguments)
 
-    names = ("linear", "transposed", "attention", "write", "zeros", "softmax", "logsumexp", "largest")
+    names = (
+        "linear",
+        "transposed",
+        "attention",
+        "cached",
+        "slopes",
+        "write",
+        "zeros",
+        "softmax",
+        "logsumexp",
+        "largest",
+    )
     return types.SimpleNamespace(**{name: functools.partial(run, getattr(calls, name)) for name in names})

@@ -5,11 +5,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.support.operands import assert_product, exactly, matrices, rounded, rows_for
+from tests.support.operands import assert_product, attention_case, exactly, matrices, rounded, rows_for
 from tts_jax import ops
+from tts_jax.ops import constant_cache, tiles
 from tts_jax.ops.linear import transposed_reference
 
 DTYPES = ["float32", "bfloat16", "int8"]
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -64,3 +66,30 @@ def test_the_scales_of_an_fp8_matrix_have_a_gradient():
     np.testing.assert_allclose(of_rows[0], exactly(weight).sum(0), atol=1e-4)
     expected = (exactly(weight.values) * rows.sum(0)).reshape(5, 2, 32).sum(-1)
     np.testing.assert_allclose(of_weight.scales, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (30, 3, 64, 32, 1),
+        *(pytest.param(x, marks=pytest.mark.full) for x in [(5, 1, 6, 7, 2), (3, 2, 130, 16, 1)]),
+    ],
+    ids=str,
+)
+def test_the_kernels_over_a_constant_cache_agree_with_the_reference(kernels, dtype, shape):
+    (queries, _, *cache, visible, _, _), _ = attention_case(dtype, shape[0], 0, *shape[1:], False)
+    rng, arguments = np.random.default_rng(0), (queries, *cache, visible)
+    change = rng.normal(size=queries.shape).astype(np.float32)
+    baseline = rng.normal(size=(*queries.shape[:-1], 1)).astype(np.float32)
+
+    @jax.jit
+    def in_float32(queries, pages, *rest):
+        given = (tiles.bounded, queries, jax.tree.map(lambda x: x.astype(np.float32), pages), *rest)
+        mixed, totals = constant_cache.attend_in_tiles(*given)
+        return mixed, totals, constant_cache.slopes_in_tiles(*given, totals, change, baseline)
+
+    mixed, totals = kernels.cached(*arguments)
+    actual = mixed, totals, kernels.slopes(*arguments, totals, change, baseline)
+    for each, expected in zip(actual, in_float32(*arguments), strict=True):
+        np.testing.assert_allclose(each, expected, TOLERANCES[dtype], TOLERANCES[dtype], equal_nan=False)

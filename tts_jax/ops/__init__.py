@@ -1,6 +1,6 @@
 """The operations that take the time, and the only code that knows which platform it runs on.
 
-Each has a reference in `jax.numpy`, which gives the gradients and runs anywhere. A CPU has kernels
+Each has a reference in `jax.numpy`, which runs anywhere and defines the gradients. A CPU has kernels
 of our own, and an accelerator has some that are checked on the device first.
 """
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tts_jax.ops import tiles
+from tts_jax.ops.cpu import calls
 from tts_jax.ops.dispatch import Operation
 from tts_jax.ops.linear import contract
 from tts_jax.ops.pages import KeyValues, Pages, Visible
@@ -93,6 +94,10 @@ _attend, _slopes = (
         functools.partial(form, tiles.skipping),
         compiled=functools.partial(form, tiles.bounded),
         cuda=f"tts_jax.ops.cuda.attention:{kernel}",
+        cpu=call,
     )
-    for form, kernel in ((attend_in_tiles, "CACHE"), (slopes_in_tiles, "SLOPES"))
+    for form, call, kernel in (
+        (attend_in_tiles, calls.cached, "CACHE"),
+        (slopes_in_tiles, calls.slopes, "SLOPES"),
+    )
 )

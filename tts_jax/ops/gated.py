@@ -1,5 +1,7 @@
 """A product and the SwiGLU after it, which a GPU does in one launch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -15,7 +17,9 @@ def gates_and_units(projected: Float[Array, "... 2*I"]) -> tuple[Float[Array, ".
     return jnp.unstack(projected.reshape(*projected.shape[:-1], -1, 2), axis=-1)
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False)
 def swiglu(projected: Float[Array, "... 2*I"]) -> Float[Array, "... I"]:
+    """Its gradient keeps the input alone, since computing the rest again is cheaper than storing it."""
     gates, units = gates_and_units(projected)
     return jax.nn.silu(gates) * units
 

@@ -18,7 +18,8 @@ def linear(inputs: Float[Array, "B ... in"], weight: Matrix) -> Float[Array, "B 
     """
     if isinstance(weight, LowRank):
         groups = inputs.reshape(len(weight.down), -1, inputs.shape[-1])
-        correction = groups @ weight.down.mT @ weight.up.mT
+        # A transposed factor would be kept for the gradient, as a copy for each layer.
+        correction = jnp.einsum("anr,aor->ano", jnp.einsum("ani,ari->anr", groups, weight.down), weight.up)
         return linear(inputs, weight.base) + correction.reshape(*inputs.shape[:-1], -1)
     rows = inputs.reshape(-1, inputs.shape[-1]).astype(jnp.float32)
     like = jax.ShapeDtypeStruct((len(rows), weight.shape[0]), jnp.float32)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from tts_jax.ops.cpu import library, machines
 from tts_jax.ops.cpu.attention import LARGEST_HEAD, Attention
-from tts_jax.ops.cpu.formats import FORMATS, Format
+from tts_jax.ops.cpu.constant_cache import Cached, Slopes
+from tts_jax.ops.cpu.formats import FORMATS, Format, Mxfp4
 from tts_jax.ops.cpu.linear import Linear
 from tts_jax.ops.cpu.pages import Write, Zeros
 from tts_jax.ops.cpu.transposed import COLUMNS, Transposed
@@ -25,8 +26,12 @@ _NOTHING = np.zeros(0, np.float32)
 def linear(
     rows: Float[Array, "R in"], weight: Stored | InStack, sizes: Int[Array, " E"] | None = None
 ) -> Array | None:
-    values = parts(weight)[0]
+    values, scales, _ = parts(weight)
     (count, inputs), format = rows.shape, _format(values.dtype)
+    if values.dtype == jnp.uint8 and scales is not None and (machine := machines.chosen()):
+        # In float32, inputs must not be rounded.
+        fits = scales.dtype == jnp.bfloat16 and scales.shape[-1] * Linear(Mxfp4(machine)).step == inputs
+        format = Mxfp4(machine) if fits else None
     if not (format and rows.size and values.size) or inputs % (kernel := Linear(format)).step:
         return None
     groups = np.array([count], np.int32) if sizes is None else sizes
@@ -51,13 +56,35 @@ def attention(
     earlier: "KeyValues | None",
     sinks: Float[Array, " heads"] | None,
 ) -> tuple[Array, ...] | None:
-    if not (format := _format_of(pages)) or queries.shape[-1] > LARGEST_HEAD:
+    if not (format := _attention_format(pages)):
         return None
-    table, *ranges = (each.astype(jnp.int32) for each in visible[:3])
     dense = (*fresh, *(earlier or (_NOTHING, _NOTHING)))
-    arguments = (*pages, table, layer, queries, *dense, *ranges, visible.dense.astype(bool))
+    *before, starts, ends = _over_cache(queries, pages, layer, visible)
+    arguments = (*before, *dense, starts, ends, visible.dense.astype(bool))
     sinks_or_none = _NOTHING if sinks is None else sinks
     return _call(Attention(format), [queries, *fresh], *arguments, sinks_or_none, aliases={5: 1, 6: 2})
+
+
+def cached(
+    queries: Float[Array, "B N heads D"], pages: "Pages", layer: Int[Array, ""], visible: "Visible"
+) -> tuple[Array, Array] | None:
+    if not (format := _attention_format(pages)):
+        return None
+    like = [queries, jax.ShapeDtypeStruct((*queries.shape[:-1], 2), jnp.float32)]
+    mixed, sums = _call(Cached(format), like, *_over_cache(queries, pages, layer, visible))
+    return mixed, sums[..., :1] + jnp.log(sums[..., 1:])
+
+
+def slopes(
+    queries: Float[Array, "B N heads D"],
+    pages: "Pages",
+    layer: Int[Array, ""],
+    visible: "Visible",
+    *more: Float[Array, "B N heads _"],
+) -> Array | None:
+    if not (format := _attention_format(pages)):
+        return None
+    return _call(Slopes(format), [queries], *_over_cache(queries, pages, layer, visible), *more)[0]
 
 
 def write(pages: "Pages", table: Array, entries: "KeyValues", slots: Array) -> tuple[Array, ...] | None:
@@ -101,7 +128,9 @@ def _multiply(
 ) -> Array:
     values, scales, layer = parts(weight)
     like = [jax.ShapeDtypeStruct(shape, jnp.float32), *(jax.ShapeDtypeStruct(x, jnp.int32) for x in scratch)]
-    factors = _NOTHING if scales is None else scales.astype(np.float32)
+    factors = _NOTHING if scales is None else scales
+    if not isinstance(kernel.format, Mxfp4):
+        factors = factors.astype(np.float32)
     return _call(kernel, like, rows, values, factors, layer, *more)[0]
 
 
@@ -113,6 +142,15 @@ def _format(dtype: np.dtype) -> Format | None:
 def _format_of(pages: "Pages") -> Format | None:
     """A head must be whole words."""
     return _format(pages.keys.dtype) if pages.keys.size and pages.keys.shape[-1] % 2 == 0 else None
+
+
+def _attention_format(pages: "Pages") -> Format | None:
+    return _format_of(pages) if pages.keys.shape[-1] <= LARGEST_HEAD else None
+
+
+def _over_cache(queries: Array, pages: "Pages", layer: Array, visible: "Visible") -> tuple[Array, ...]:
+    table, starts, ends = (each.astype(jnp.int32) for each in visible[:3])
+    return *pages, table, layer, queries, starts, ends
 
 
 def _call(kernel: library.Kernel, like: list[Any], *arguments: Any, aliases: Any = None) -> tuple[Array, ...]:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from llvmlite import ir
 
-from tts_jax.ops.cpu.language import F32, I8, I16, I32, Value, intrinsic, select, vector
+from tts_jax.ops.cpu.language import F32, I8, I16, I32, Value, constant, intrinsic, select, vector
 from tts_jax.ops.cpu.machines import Machine
 from tts_jax.ops.cpu.vectors import ROUNDER, multiply_add
 
@@ -103,7 +103,7 @@ class Int8(Float32):
 
     def operands(self, floats: Value) -> list[Value]:
         whole = (floats + ROUNDER).view(I32).astype(I16)
-        return [whole[::2].view(I32), whole[1::2].view(I32)]
+        return [whole[part :: self.parts].view(I32) for part in range(self.parts)]
 
     def split(self, words: Value) -> list[Value]:
         pairs = words.view(I16)
@@ -122,6 +122,33 @@ class Int8(Float32):
     def rounded(self, floats: Value) -> Value:
         return BFloat16(self.machine).rounded(floats)
 
+
+class Mxfp4(Int8):
+    """Weights of 4 bits, as integers that are `gain` times their values. Four words have one scale."""
+
+    name, element, per_word = "mxfp4", I8, 8
+    gain: ClassVar[int] = 512
+
+    @property
+    def parts(self) -> int:
+        return 4
+
+    def split(self, words: Value) -> list[Value]:
+        """Each weight is left in the high byte of 16 bits, which needs no sign to be extended."""
+        low, high = (self._doubled((each & 0x0F0F0F0F).view(I8)).view(I16) for each in (words, words >> 4))
+        return [each.view(I32) for each in (low << 8, high << 8, low & -0x100, high & -0x100)]
+
+    def _doubled(self, codes: Value) -> Value:
+        sizes = [0, 1, 2, 3, 4, 6, 8, 12]
+        table = constant([*sizes, *(-each for each in sizes)] * (codes.lanes // 16), codes.type)
+        return intrinsic(_LOOK_UP[self.machine.architecture, codes.lanes], codes.type, table, codes)
+
+
+_LOOK_UP = {
+    ("x86_64", 32): "llvm.x86.avx2.pshuf.b",
+    ("x86_64", 64): "llvm.x86.avx512.pshuf.b.512",
+    ("aarch64", 16): "llvm.aarch64.neon.tbl1.v16i8",
+}
 
 Format = Float32
 FORMATS = {each.name: each for each in (Float32, BFloat16, Int8)}

@@ -19,7 +19,8 @@ from llvmlite import binding, ir
 
 from tts_jax.ops.cpu import ffi, machines
 from tts_jax.ops.cpu.attention import Attention
-from tts_jax.ops.cpu.formats import BFloat16, Float32, Format, Int8
+from tts_jax.ops.cpu.constant_cache import Cached, Slopes
+from tts_jax.ops.cpu.formats import BFloat16, Float32, Format, Int8, Mxfp4
 from tts_jax.ops.cpu.language import ADDRESS, I64, VOID, Pointer, call, constant, repeat_while
 from tts_jax.ops.cpu.linear import Linear
 from tts_jax.ops.cpu.machines import Machine
@@ -55,7 +56,11 @@ def kernels(machine: Machine) -> list[Kernel]:
 
 def deferred_kernels(machine: Machine) -> list[Kernel]:
     floats = Float32(machine), BFloat16(machine)
-    return [Transposed(each) for each in (*floats, Int8(machine))]
+    return [
+        Linear(Mxfp4(machine)),
+        Transposed(Int8(machine)),
+        *(kind(each) for kind in (Transposed, Cached, Slopes) for each in floats),
+    ]
 
 
 def name(kernel: Kernel) -> str:

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from tts_jax.ops.cpu import vectors
 from tts_jax.ops.cpu.ffi import Frame
-from tts_jax.ops.cpu.formats import Format, Int8
+from tts_jax.ops.cpu.formats import Format, Int8, Mxfp4
 from tts_jax.ops.cpu.language import (
     F32,
     I8,
+    I16,
     I32,
     I64,
     Pointer,
@@ -30,14 +31,15 @@ from tts_jax.ops.cpu.language import (
     minimum,
     repeat_while,
     select,
+    splat,
     vector,
     when,
 )
 from tts_jax.ops.cpu.threads import Team
 
 _WORDS = 4
-# In int8, each lane has one scale for this many steps, over which no total can overflow.
-_STEPS_PER_SCALE = 64
+# As integers, this many of a lane's inputs have one scale. No total can overflow over them in int8.
+_INPUTS_PER_SCALE = 256
 # The weights in one item of work. Many blocks of rows take turns on a wide panel, in the second cache.
 _PANEL_BYTES, _WIDE_PANEL_BYTES = 2**15, 2**18
 _LEAST_PREFETCH_BYTES, LINE_BYTES = 2**13, 64
@@ -94,6 +96,10 @@ class Linear:
         return _WORDS * self.format.per_word
 
     @property
+    def steps_per_scale(self) -> int:
+        return _INPUTS_PER_SCALE // self.format.per_word
+
+    @property
     def bundle(self) -> int:
         return self.lanes // _WORDS
 
@@ -101,30 +107,30 @@ class Linear:
     def tile(self) -> tuple[int, int]:
         """The outputs, and the block of bundles, whose totals fill the registers."""
         if self.format.machine.registers < 32:
-            return 3, 3
+            return (2, 4) if isinstance(self.format, Mxfp4) else (3, 3)
         return (4, 4) if self.format.parts > 1 else (6, 4)
 
     @property
     def widest(self) -> int:
         """The outputs in a tile for a bundle left over, whose few totals would keep each other waiting."""
-        has_spare = self.format.machine.registers < 32 and not isinstance(self.format, Int8)
+        has_spare = self.format.machine.registers < 32 and type(self.format) is not Int8
         return self.tile[0] * (2 if has_spare else 1)
 
     def scratch_shapes(self, rows: int, inputs: int, groups: int) -> list[tuple[int, ...]]:
         """Of the words for `packed`, and for the three lists."""
         bundles, steps = rows // self.bundle + min(groups, rows), inputs // self.step
-        scales = -(-steps // _STEPS_PER_SCALE) * isinstance(self.format, Int8)
+        scales = -(-steps // self.steps_per_scale) * isinstance(self.format, Int8)
         stride = (steps * self.format.parts + scales) * self.lanes
         return [(bundles, stride), (bundles * (self.bundle + 4),)]
 
     def emit(self, team: Team, frame: Frame) -> None:
         """(rows [R, in], stack [..., out, in], scales, layer, sizes [E]) → results, and the scratch."""
         (rows, stack, scales, layer, sizes), (results, packed, lists) = frame.arguments(5), frame.results(3)
-        (count, inputs), (outputs, _), (experts,) = rows.last(2), stack.last(2), sizes.last(1)
+        (count, inputs), (outputs, elements), (experts,) = rows.last(2), stack.last(2), sizes.last(1)
         most_bundles, stride = packed.last(2)
         product = _Product(
             rows=rows.data(F32),
-            weights=stack.data(self.format.element),
+            weights=stack.data(I32),
             scales=scales.data(F32),
             results=results.data(F32),
             kept=lists.data(I32),
@@ -136,11 +142,11 @@ class Linear:
             stride=stride,
             panel=outputs,
         )
-        layers = stack.size() // (experts * outputs * inputs)
+        layers = stack.size() // (experts * outputs * elements)
         first_matrix = clip(layer.data(I32)[0].astype(I64), 0, layers - 1) * experts
         bundles, groups = self._list_rows(product, count, sizes.data(I32), experts, first_matrix)
 
-        width, height, row_bytes = self.widest, self.tile[1], inputs * (4 // self.format.per_word)
+        width, height, row_bytes = self.widest, self.tile[1], 4 * inputs // self.format.per_word
         panel_bytes = select(bundles > 4 * height * groups, constant(_WIDE_PANEL_BYTES), _PANEL_BYTES)
         product = product._replace(panel=ceil_div(panel_bytes, row_bytes * width) * width)
         team.run(frame, ceil_div(bundles, height), self._pack_bundles, product, bundles)
@@ -175,6 +181,7 @@ class Linear:
 
     def _pack_bundles(self, item: Value, product: _Product, bundles: Value) -> None:
         steps, lanes, height = product.inputs // self.step, self.lanes, self.tile[1]
+        per_word = self.format.per_word
         with loop(height * item, minimum(height * (item + 1), bundles)) as bundle:
             _, first, end = product.group(product.owners[bundle].astype(I64))
             place = (bundle - first) % height
@@ -193,15 +200,16 @@ class Linear:
                 with loop(0, steps) as step:
                     write(step, read(step))
                 return
-            with loop(0, steps, _STEPS_PER_SCALE) as start:
-                stop = minimum(start + _STEPS_PER_SCALE, steps)
+            with loop(0, steps, self.steps_per_scale) as start:
+                stop = minimum(start + self.steps_per_scale, steps)
                 # As integers, magnitudes keep their order, and NaN is the largest.
-                sizes = Variable(constant(0, vector(I32, 4 * lanes)))
+                sizes = Variable(constant(0, vector(I32, per_word * lanes)))
                 with loop(start, stop) as step:
                     sizes.value = maximum(sizes.value, read(step).view(I32) & 0x7FFFFFFF)
-                largest = functools.reduce(maximum, (sizes.value[byte::4] for byte in range(4))).view(F32)
+                by_place = (sizes.value[place::per_word] for place in range(per_word))
+                largest = functools.reduce(maximum, by_place).view(F32)
                 packed[self._scales_of(start, steps) * spacing] = scales = (largest + 1e-30) / 32767
-                inverses = vectors.interleave([1 / scales] * 4)
+                inverses = vectors.interleave([1 / scales] * per_word)
                 with loop(start, stop) as step:
                     write(step, read(step) * inverses)
 
@@ -209,16 +217,18 @@ class Linear:
         (width, height), inputs = self.tile, product.inputs
         panels = ceil_div(product.outputs, product.panel)
         matrix, first, end = product.group(item // panels)
-        product = product._replace(
-            weights=product.weights + matrix * product.outputs * inputs,
-            scales=product.scales + matrix * product.outputs,
-        )
+        words, first_output = inputs // self.format.per_word, matrix * product.outputs
+        # MXFP4 has a scale in bfloat16 for each step, where int8 has one for the row.
+        scales = product.scales + first_output
+        if isinstance(self.format, Mxfp4):
+            scales = product.scales.view(I16) + first_output * (inputs // self.step)
+        product = product._replace(weights=product.weights + first_output * words, scales=scales)
         start = item % panels * product.panel
         stop, blocks = minimum(start + product.panel, product.outputs), ceil_div(end - first, height)
 
         # A lone block prefetches the next tile. Several share out the next panel.
-        lead = select(blocks > 1, product.panel, width) * inputs * (4 // self.format.per_word)
-        following = (product.weights + start * inputs).view(I8) + maximum(lead, _LEAST_PREFETCH_BYTES)
+        lead = select(blocks > 1, product.panel, width) * 4 * words
+        following = (product.weights + start * words).view(I8) + maximum(lead, _LEAST_PREFETCH_BYTES)
         ahead = Variable(0)
         with loop(first, end, height) as bundle:
             present = minimum(end - bundle, height)
@@ -246,7 +256,7 @@ class Linear:
         """For each of `count` bundles and each output, a vector of partial sums."""
         format, lanes, steps = self.format, self.lanes, product.inputs // self.step
         outputs = [minimum(output + each, product.outputs - 1) for each in range(width)]
-        weights = [(product.weights + each * product.inputs).view(I32) for each in outputs]
+        weights = [product.weights + each * steps * _WORDS for each in outputs]
         packed = product.packed + bundle * product.stride
 
         def block(index: Value) -> list[Value]:
@@ -260,6 +270,10 @@ class Linear:
                 operands = [block(step * format.parts + part) for part in range(format.parts)]
                 for place, row in enumerate(weights):
                     words = vectors.concatenate([(row + step * _WORDS).load(_WORDS)] * self.bundle)
+                    if isinstance(format, Mxfp4):
+                        scale = product.scales[outputs[place] * steps + step]
+                        self._add_scaled([own[place] for own in totals], words, scale, operands)
+                        continue
                     for part, bundles in zip(format.split(words), operands, strict=True):
                         for own, operand in zip(totals, bundles, strict=True):
                             own[place].value = format.dot(own[place].value, part, operand)
@@ -268,21 +282,40 @@ class Linear:
         zeros = constant(0, vector(F32, lanes))
         if not isinstance(format, Int8):
             return accumulate(constant(0), steps, zeros)
+        is_scaled = isinstance(format, Mxfp4)
         scaled = [[Variable(zeros) for _ in weights] for _ in range(count)]
-        with loop(0, steps, _STEPS_PER_SCALE) as start:
-            whole = accumulate(start, minimum(start + _STEPS_PER_SCALE, steps), zeros.view(I32))
+        with loop(0, steps, self.steps_per_scale) as start:
+            whole = accumulate(
+                start, minimum(start + self.steps_per_scale, steps), zeros if is_scaled else zeros.view(I32)
+            )
             for own, integers, scales in zip(
                 scaled, whole, block(self._scales_of(start, steps)), strict=True
             ):
                 for total, integer in zip(own, integers, strict=True):
-                    total.value = vectors.multiply_add(integer.astype(F32), scales.view(F32), total.value)
+                    total.value = vectors.multiply_add(
+                        integer if is_scaled else integer.astype(F32), scales.view(F32), total.value
+                    )
         return [[total.value for total in own] for own in scaled]
+
+    def _add_scaled(
+        self, totals: list[Variable], words: Value, scale: Value, operands: list[list[Value]]
+    ) -> None:
+        """Adds one step of one output, which has a scale of its own, to the total of each bundle."""
+        parts = self.format.split(words)
+        scales = (splat(scale, 2 * self.lanes).view(I32) << 16).view(F32)
+        for total, *own in zip(totals, *operands, strict=True):
+            whole = constant(0, words.type)
+            for part, operand in zip(parts, own, strict=True):
+                whole = self.format.dot(whole, part, operand)
+            total.value = vectors.multiply_add(whole.astype(F32), scales, total.value)
 
     def _write_results(self, product: _Product, output: Value, bundle: Value, totals: list[Value]) -> None:
         sums, present = vectors.sums(totals, _WORDS), minimum(product.outputs - output, len(totals))
         for place, row in enumerate(self._rows_of(product, bundle)):
             own = sums[place :: self.bundle]
-            if isinstance(self.format, Int8):
+            if isinstance(self.format, Mxfp4):
+                own *= 1 / self.format.gain
+            elif isinstance(self.format, Int8):
                 own *= (product.scales + output).load(own.lanes, present)
             (product.results + (row * product.outputs + output)).store(own, present)
 
@@ -291,4 +324,4 @@ class Linear:
 
     def _scales_of(self, step: Value, steps: Value) -> Value:
         """An int8 bundle's scales follow its steps."""
-        return steps * self.format.parts + step // _STEPS_PER_SCALE
+        return steps * self.format.parts + step // self.steps_per_scale
