@@ -11,6 +11,7 @@ from .decoding.decoder import Decoder
 from .decoding.rollout import Rollout, rollout
 from .decoding.state import RoundInfo, State, Status, StepInfo
 from .drafters.base import Drafter, DraftRequest, Observation, Proposal, Shape, TrainableDrafter, Weights
+from .drafters.memory import Memoriser, MemoryDrafter
 from .drafters.model import ModelDrafter
 from .drafters.ngram import NgramDrafter
 from .drafters.proposals import propose_from_logits, propose_guesses
@@ -40,6 +41,8 @@ __all__ = [
     "LanguageModel",
     "Learner",
     "LoRA",
+    "Memoriser",
+    "MemoryDrafter",
     "ModelDrafter",
     "NgramDrafter",
     "NumericalError",

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import multihost_utils
 
 from tts_jax.drafters.base import Weights
+from tts_jax.drafters.memory import MemoryDrafter
 from tts_jax.errors import InputError, validated
-from tts_jax.loading import buckets, hardware, meshes, rehearsal
+from tts_jax.loading import buckets, hardware, memories, meshes, rehearsal
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.footprint import Budget
 from tts_jax.loading.objects import Objects
@@ -157,6 +159,13 @@ class Engine(Client):
 
     def save_adapter(self, folder: str | Path) -> None:
         """Writes the adapter that the latest call or chat used to a new folder."""
+        if isinstance(self.decoder.drafter, MemoryDrafter):
+            slots = self.scheduler.with_adapter(lambda held: None if held is None else np.array(held))
+            if slots is None or self.options.adapt_scope == "request":
+                raise InputError("there is no memory to save; generate with scope 'run' first")
+            hosts.from_leader(lambda: memories.save(Path(folder).expanduser(), slots, self.pair.target))
+            return
+
         from tts_jax.loading import adapters  # Orbax takes a second to import.
 
         learner, drafter = self.decoder.learner, self.pair.drafter

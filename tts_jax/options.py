@@ -92,7 +92,9 @@ class EngineOptions(Options, frozen=True):
         "A Hub id, which @revision may follow, or a folder.", DEFAULT_MODEL, value="NAME"
     )
     drafter: _Name = Section.MODELS(
-        "What guesses the next tokens: a Hub id, a folder, mtp, ngram, none or auto.", "auto", value="NAME"
+        "What guesses the next tokens: a Hub id, a folder, mtp, memory, ngram, none or auto.",
+        "auto",
+        value="NAME",
     )
     chat_template: str | None = Field(default=None, min_length=1)
     generation_config: Literal["all", "sampling"] = Section.MODELS(
@@ -127,6 +129,9 @@ class EngineOptions(Options, frozen=True):
     adapt_scope: Literal["run", "request"] = Section.SPECULATION(
         "How long the drafter keeps what it learns.", "run"
     )
+    join_memory: bool | None = Section.SPECULATION(
+        "Let the memory draft in the drafter's place where it is confident.", unset="by device and drafter"
+    )
     adapt_weights: Literal["lora", "full"] | None = None
     adapt_timing: Literal["immediate", "pipelined"] = "immediate"
     adapt_rounds: Literal["all", "latest"] = "all"
@@ -141,6 +146,8 @@ class EngineOptions(Options, frozen=True):
     def _tree_is_bounded(self) -> Self:
         if (size := (self.drafts or 1) * (self.draft_length or 1)) > MAX_DRAFTED_TOKENS:
             raise ValueError(f"drafts times draft_length is {size}; the limit is {MAX_DRAFTED_TOKENS}")
+        if self.join_memory and self.adapt == "off":
+            raise ValueError("the memory learns, so join_memory cannot go with adapt 'off'")
         return self
 
 

@@ -38,17 +38,19 @@ class Opening(NamedTuple):
 
 
 class Steering(NamedTuple):
-    """A draft as the grammars have left it. A row whose tree has been changed must be verified by matching.
+    """A draft as grammars or the memory have left it. A row with a changed tree must be matched.
 
     Attributes:
-        tree: Without the tokens that they refuse, and with more nodes for those that they force.
+        tree: Without the tokens that a grammar refuses, and with more nodes for those that it forces.
         origins: The node of the draft that each node was, or -1.
         allowed: What may follow each node.
+        guessed: The rows whose tree is another drafter's altogether. No others have been changed then.
     """
 
     tree: Tree
     origins: Int[ArrayLike, "B N"]
-    allowed: UInt32[ArrayLike, "B N W"]
+    allowed: UInt32[ArrayLike, "B N W"] | None
+    guessed: Bool[Array, " B"] | None = None
 
     def places(self, count: int) -> tuple[Int[Array, "B M"], Bool[Array, "B M"]]:
         """Where each of the draft's `count` nodes is now, and whether it is anywhere."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from tts_jax import ops
 from tts_jax.core.rows import gather_rows, where_rows
 from tts_jax.core.sampling import Distribution, probabilities
-from tts_jax.core.steering import only
+from tts_jax.core.steering import Steering, only
 from tts_jax.core.tree import NO_TOKEN, Tree
 from tts_jax.decoding.logprobs import Likeliest
 from tts_jax.decoding.state import Judgement, RoundInfo, State, Status
@@ -27,6 +27,7 @@ from tts_jax.verify import (
     built_in_name,
     coupled,
     match,
+    token,
 )
 from tts_jax.verify.certain import as_drafts
 from tts_jax.verify.matching import walk
@@ -39,10 +40,13 @@ def accept(
     state: State,
     proposal: Proposal,
     logits: Float[Array, "B N V"],
-    allowed: UInt32[ArrayLike, "B N W"] | None = None,
+    steering: Steering | None = None,
 ) -> Judgement:
-    """Only the tokens `allowed` after a node can follow it, if any are given."""
-    tree = proposal.tree
+    """With `steering`, the proposal has its tree."""
+    tree, (allowed, guessed) = (
+        proposal.tree,
+        (steering.allowed, steering.guessed) if steering else (None, None),
+    )
     if proposal.distribution is None:
         # Tokens with no distribution behind them are guesses, however their tree was built.
         tree = dataclasses.replace(tree, routes=None)
@@ -53,6 +57,10 @@ def accept(
 
     def couple(rule: Coupled = coupled) -> Verdict:
         return jax.vmap(rule)(state.keys, tree, wanted.probs, state.transcript.lengths, wanted.tokens)
+
+    def match_all() -> Verdict:
+        ranked = dataclasses.replace(tree, routes=None)
+        return jax.vmap(functools.partial(_judge, token))(keys, ranked, None, wanted, None)[0]
 
     if isinstance(rule, Coupled):
         verdict = couple(rule)
@@ -65,6 +73,11 @@ def accept(
     else:
         judge = jax.vmap(functools.partial(_judge, rule))
         verdict, memory = judge(keys, tree, proposal.distribution, wanted, memory)
+        if tree.kind == "independent" and guessed is not None:
+            matched = guessed & ~state.sampling.is_matched
+            verdict = ops.when(
+                matched.any(), lambda others: where_rows(matched, match_all(), others), verdict
+            )
         if tree.kind == "independent":
             # Temperature is data, so a greedy row's tree is matched beside the rule.
             best = wanted.tokens_at(ops.largest(wanted.probs, 1)[1])[..., 0]

@@ -3,11 +3,12 @@
 from tts_jax.adapt.learner import Learner
 from tts_jax.decoding.decoder import Decoder
 from tts_jax.drafters.base import Drafter, Shape, TrainableDrafter
+from tts_jax.drafters.memory import Memoriser, MemoryDrafter
 from tts_jax.drafters.model import ModelDrafter
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.errors import InputError
 from tts_jax.models.language_model import LanguageModel
-from tts_jax.verify import RULES, AnyRule, built_in_name
+from tts_jax.verify import RULES, AnyRule, RuleWithMemory, built_in_name
 from tts_jax.verify.greedy_block import GreedyBlock
 
 
@@ -17,6 +18,7 @@ def decoder(
     *,
     rule: AnyRule | str = "spectr-gbv",
     learner: Learner | None = None,
+    memoriser: Memoriser | None = None,
     drafts: int = 1,
     draft_length: int = 5,
     stride: int = 5,
@@ -31,6 +33,8 @@ def decoder(
         drafter: What proposes tokens. None is plain decoding.
         rule: A name, or a `Rule`, `RuleWithMemory` or `TreeRule` of your own.
         learner: Trains the drafter. None leaves it frozen.
+        memoriser: Fills the tables of a `MemoryDrafter`, which has one by default. Beside any other drafter,
+            the memory then drafts where it is confident.
         drafts: K, the drafts in a round.
         draft_length: L, the tokens in a draft.
         stride: S, the rounds in a step, and so between two updates.
@@ -57,8 +61,11 @@ def decoder(
     require_rule(chosen)
     if not built_in_name(chosen) and (drafter is None or isinstance(drafter, NoDrafter)):
         raise InputError("plain decoding has no drafts for your rule to verify; give a drafter")
+    memoriser = memoriser or (Memoriser() if isinstance(drafter, MemoryDrafter) else None)
     shape = Shape(drafts, draft_length, nodes, min_gain, shortlist)
-    composed = Decoder(target, drafter or NoDrafter(), chosen, learner, shape, stride)
+    composed = Decoder(target, drafter or NoDrafter(), chosen, learner, shape, stride, memoriser)
+    if composed.joins and (isinstance(chosen, RuleWithMemory) or not built_in_name(chosen)):
+        raise InputError("the memory's drafts are matched, so it cannot join in under gbv or a rule of yours")
     if isinstance(chosen, GreedyBlock) and (fault := _fault_for_gbv(composed)):
         raise InputError(f"gbv would not be exact: {fault}. spectr-gbv has no such limit")
     if drafter and draft_length > (drafter.longest_draft or draft_length):

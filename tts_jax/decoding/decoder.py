@@ -8,7 +8,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
 from tts_jax.adapt.learner import Adapter, Examples, Learner, UpdateInfo, fresh_adapter
 from tts_jax.core.rows import gather_rows, resized, where_rows
@@ -16,6 +16,7 @@ from tts_jax.core.sampling import Sampling
 from tts_jax.core.steering import Opening, Steering
 from tts_jax.core.transcript import Transcript
 from tts_jax.core.tree import NO_TOKEN, Tree
+from tts_jax.decoding import joining
 from tts_jax.decoding.acceptance import accept
 from tts_jax.decoding.draw import draw
 from tts_jax.decoding.state import Judgement, RoundInfo, Rounds, Scores, State, Status, StepInfo
@@ -28,6 +29,9 @@ from tts_jax.drafters.base import (
     TrainableDrafter,
     Weights,
 )
+from tts_jax.drafters.memory import Memoriser, MemoryDrafter
+from tts_jax.drafters.none import NoDrafter
+from tts_jax.drafters.tables import Tables
 from tts_jax.errors import InputError
 from tts_jax.models.block import Block
 from tts_jax.models.cache import Cache, Recurrence
@@ -54,6 +58,7 @@ class Decoder:
     learner: Learner | None
     shape: Shape
     stride: int
+    memoriser: Memoriser | None = None
 
     def __post_init__(self) -> None:
         if self.learner and isinstance(self.drafter, TrainableDrafter):
@@ -62,6 +67,11 @@ class Decoder:
     @property
     def adapts(self) -> bool:
         return self.learner is not None and self.learner.optimizer is not None
+
+    @property
+    def joins(self) -> bool:
+        """Whether `rounds` lets the memory draft in the drafter's place, where it is confident."""
+        return self.memoriser is not None and not isinstance(self.drafter, MemoryDrafter | NoDrafter)
 
     def init(
         self,
@@ -73,6 +83,7 @@ class Decoder:
         *,
         capacity: int | None = None,
         adapter: Adapter | None = None,
+        tables: Tables | None = None,
     ) -> State:
         """Reads the prompts. A row with an unknown id, or a length outside 0 to P, is `FAILED`.
 
@@ -84,6 +95,7 @@ class Decoder:
             sampling: Settings for all rows, or for each.
             capacity: Room for a prompt and its output; P + 1024 unless given.
             adapter: The adapter of an earlier state, to go on training it.
+            tables: Those of an earlier state, for the memory to go on with.
         """
         tokens, lengths = _as_int32(tokens), _as_int32(lengths)
         batch, width = tokens.shape
@@ -92,7 +104,7 @@ class Decoder:
             # So that a first call and one that carries an adapter on share their programs.
             adapter = fresh_adapter(weights, learner=self.learner, batch=batch)
         self._require_exact(capacity := capacity or width + _DEFAULT_ROOM)
-        state = self.empty(weights, keys, sampling, capacity, adapter)
+        state = self.empty(weights, keys, sampling, capacity, adapter, tables.slots if tables else None)
         return self._prefill(weights, state, tokens, lengths)
 
     @_jitted
@@ -111,7 +123,11 @@ class Decoder:
         """Runs S rounds, with no update."""
 
         def one_round(state: State, _: None) -> tuple[State, Rounds]:
-            return self.settle(weights, *self.draft(weights, state, min_gain))
+            if not self.joins:
+                return self.settle(weights, *self.draft(weights, state, min_gain))
+            recalled, chosen = joining.offer(state.transcript, self._request(state, min_gain))
+            state, proposal = self._propose(weights, state, self._request(state, min_gain, drafts=~chosen))
+            return self.settle(weights, state, proposal, joining.joined(proposal.tree, recalled, chosen))
 
         return jax.lax.scan(one_round, state, length=self.stride)
 
@@ -124,24 +140,15 @@ class Decoder:
         opening: Opening | None = None,
     ) -> tuple[State, Proposal]:
         """Asks the drafter for a tree. `min_gain` replaces the shape's, if the shape has one."""
-        committed, independent = state.transcript, not isinstance(self.rule, Coupled)
+        committed = state.transcript
         if opening and (forced := jnp.asarray(opening.forced)).size:
             # The drafter reads them in one pass, ahead of the target.
             counts = (forced != NO_TOKEN).sum(-1)
             seen = Observation(jnp.zeros((*forced.shape, 0)), state.cache.lengths, counts)
             state = self._observe(weights, state._replace(transcript=committed.append(forced, counts)), seen)
-        keys = _round_keys(state)[:, 0] if independent else None
-        request = DraftRequest(
-            shape=self.shape,
-            vocabulary=self.target.config.vocab_size,
-            min_gain=self.shape.min_gain if min_gain is None else min_gain,
-            live=state.live & opening.drafts if opening else state.live,
-            sampled=~state.sampling.is_matched if independent else None,
-            draw=functools.partial(draw, state, keys, self.target.config.vocab_size, self.shape, opening),
-        )
-        adapted = self._adapted(weights, state)
-        drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, request)
-        return state._replace(drafter=drafter, transcript=committed), proposal
+        request = self._request(state, min_gain, opening.drafts if opening else True, opening)
+        state, proposal = self._propose(weights, state, request)
+        return state._replace(transcript=committed), proposal
 
     @_jitted
     def verify(
@@ -156,11 +163,9 @@ class Decoder:
         self, weights: Weights, state: State, proposal: Proposal, steering: Steering | None = None
     ) -> tuple[State, Rounds]:
         """As `verify`, under any grammars, and with all that the scheduler needs to know of the round."""
-        checked, allowed = (
-            (_steered(proposal, steering.tree), steering.allowed) if steering else (proposal, None)
-        )
+        checked = _steered(proposal, steering.tree) if steering else proposal
         scores = self.score(weights, state, checked)
-        judgement = self.judge(state, checked, scores, allowed)
+        judgement = self.judge(state, checked, scores, steering)
         state, examples = self.commit(weights, state, proposal, scores, judgement, steering)
         passes, drafted = jnp.int32(proposal.passes), checked.tree.valid.sum(-1) - 1
         return state, Rounds(judgement.info, passes, drafted, judgement.likeliest, examples)
@@ -178,9 +183,9 @@ class Decoder:
         state: State,
         proposal: Proposal,
         scores: Scores,
-        allowed: UInt32[ArrayLike, "B N W"] | None = None,
+        steering: Steering | None = None,
     ) -> Judgement:
-        return accept(self.rule, _round_keys(state)[:, 1], state, proposal, scores.logits, allowed)
+        return accept(self.rule, _round_keys(state)[:, 1], state, proposal, scores.logits, steering)
 
     @_jitted
     def commit(
@@ -195,11 +200,15 @@ class Decoder:
         (reading, logits), (path, info, memory, _) = scores, judgement
         examples = self._examples(proposal, logits, path, state.live, steering) if self.adapts else None
         seen = Observation(gather_rows(reading.features, path), state.cache.lengths, info.counts)
-        # The drafter has not read the tokens that a grammar put in, so it then observes the whole path.
+        # The drafter has not read the tokens that others put in, so it then observes the whole path.
         drafter = state.drafter
         if not steering:
             drafter, seen = self.drafter.keep(drafter, seen, proposal, path)
+        elif steering.guessed is not None:
+            own = seen._replace(counts=jnp.where(steering.guessed, 0, seen.counts))
+            drafter, _ = self.drafter.keep(drafter, own, proposal, path[:, : proposal.tree.depth + 1])
         state = state._replace(
+            tables=self._memorised(state, steering.tree if steering else proposal.tree, logits, path),
             drafter=drafter,
             status=info.status,
             transcript=state.transcript.append(info.tokens, info.counts),
@@ -231,8 +240,9 @@ class Decoder:
         sampling: Sampling,
         capacity: int,
         adapter: Adapter | None = None,
+        slots: Array | None = None,
     ) -> State:
-        """Idle rows, ready for `extend`. Only scope "run" carries `adapter` on."""
+        """Idle rows, ready for `extend`. Only scope "run" carries `adapter` on. `slots` are the memory's."""
         batch = len(keys)
         if self.learner and (adapter is None or self.learner.scope == "request"):
             adapter = self.learner.init(weights, batch)
@@ -245,7 +255,15 @@ class Decoder:
             drafter=self.drafter.empty(weights, batch, capacity),
             adapter=adapter,
             rule=self._blank_memory(batch),
+            tables=Tables(self.fresh_slots(weights) if slots is None else slots, self.memoriser.scopes(keys))
+            if self.memoriser
+            else None,
         )
+
+    def fresh_slots(self, weights: Weights) -> Array:
+        """What the memory starts from."""
+        loaded = weights.adapter if isinstance(self.drafter, MemoryDrafter) else None
+        return jnp.copy(loaded["slots"]) if loaded else Tables.blank_slots()
 
     @_jitted
     def extend(
@@ -306,10 +324,15 @@ class Decoder:
             return where_rows(rows, new, old)
 
         empty = functools.partial(jax.tree.map, emptying, is_leaf=lambda x: isinstance(x, Cache))
-        if self.learner and self.learner.scope == "request":
-            return empty(blank, state)
-        emptied = empty(blank._replace(adapter=None), state._replace(adapter=None))
-        return emptied._replace(adapter=state.adapter)
+        shared: dict[str, Any] = (
+            {} if self.learner and self.learner.scope == "request" else {"adapter": state.adapter}
+        )
+        if state.tables and blank.tables:
+            shared["tables"] = state.tables._replace(
+                scopes=jnp.where(rows, blank.tables.scopes, state.tables.scopes)
+            )
+        apart = dict.fromkeys(shared)
+        return empty(blank._replace(**apart), state._replace(**apart))._replace(**shared)
 
     @_jitted
     def grow(self, state: State, capacity: int) -> State:
@@ -355,6 +378,40 @@ class Decoder:
     def _student(self) -> TrainableDrafter:
         assert isinstance(self.drafter, TrainableDrafter)
         return self.drafter
+
+    def _request(
+        self,
+        state: State,
+        min_gain: Float[ArrayLike, ""] | None,
+        drafts: Bool[ArrayLike, " #B"] = True,
+        opening: Opening | None = None,
+    ) -> DraftRequest:
+        independent, vocabulary = not isinstance(self.rule, Coupled), self.target.config.vocab_size
+        keys = _round_keys(state)[:, 0] if independent else None
+        return DraftRequest(
+            shape=self.shape,
+            vocabulary=vocabulary,
+            min_gain=self.shape.min_gain if min_gain is None else min_gain,
+            live=state.live & drafts,
+            sampled=~state.sampling.is_matched if independent else None,
+            draw=functools.partial(draw, state, keys, vocabulary, self.shape, opening),
+            tables=state.tables,
+        )
+
+    def _propose(self, weights: Weights, state: State, request: DraftRequest) -> tuple[State, Proposal]:
+        adapted = self._adapted(weights, state)
+        drafter, proposal = self.drafter.propose(adapted, state.drafter, state.transcript, request)
+        return state._replace(drafter=drafter), proposal
+
+    def _memorised(
+        self, state: State, tree: Tree, logits: Float[Array, "B N V"], path: Int[Array, "B L+1"]
+    ) -> Tables | None:
+        if not (self.memoriser and self.memoriser.learns and state.tables):
+            return state.tables
+        temperature = jnp.asarray(state.sampling.temperature)
+        return self.memoriser.learn(
+            state.tables, state.transcript, tree, logits, path, temperature, state.live
+        )
 
     def _require_exact(self, capacity: int) -> None:
         """Past its switch, LongRoPE would turn every earlier position differently."""

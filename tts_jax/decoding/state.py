@@ -10,6 +10,7 @@ from tts_jax.adapt.learner import Adapter, Examples, UpdateInfo
 from tts_jax.core.sampling import Sampling
 from tts_jax.core.transcript import Transcript
 from tts_jax.decoding.logprobs import Likeliest
+from tts_jax.drafters.tables import Tables
 from tts_jax.models.cache import Cache
 from tts_jax.models.transformer import Reading
 
@@ -41,6 +42,7 @@ class State(NamedTuple):
     drafter: Any
     adapter: Adapter | None
     rule: Any = None
+    tables: Tables | None = None
 
     @property
     def live(self) -> Bool[Array, " B"]:

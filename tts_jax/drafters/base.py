@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from tts_jax.core.sampling import Distribution
 from tts_jax.core.transcript import Transcript
 from tts_jax.core.tree import Tree
+from tts_jax.drafters.tables import Tables
 from tts_jax.errors import InputError
 from tts_jax.models.network import Tensors
 from tts_jax.models.packing import Packing
@@ -21,7 +22,8 @@ class Weights(NamedTuple):
     Attributes:
         target: The target's tensors, which a drafter may borrow.
         drafter: The drafter's tensors, if it has any.
-        adapter: Trained parameters for the learner to start from, in place of fresh ones.
+        adapter: Trained parameters for the learner to start from, in place of fresh ones. For the
+            memory, it has the "slots" of its tables.
     """
 
     target: Tensors
@@ -108,6 +110,7 @@ class DraftRequest(NamedTuple):
         min_gain: The shape's, as data.
         sampled: The rows that need independent drafts; the others want the likeliest paths.
             None if it is known at compile time that none does.
+        tables: What the target has said so far, if the decoder keeps that.
     """
 
     shape: Shape
@@ -116,6 +119,7 @@ class DraftRequest(NamedTuple):
     live: Bool[Array, " B"]
     sampled: Bool[Array, " B"] | None
     draw: Draw
+    tables: Tables | None = None
 
 
 class Proposal(NamedTuple):

@@ -26,31 +26,42 @@ class NgramDrafter(Drafter):
     def propose(
         self, weights: Weights, state: None, transcript: Transcript, request: DraftRequest
     ) -> tuple[None, Proposal]:
-        if transcript.capacity > _WINDOW:
-            start = jnp.maximum(transcript.lengths - _WINDOW, 0)
-            transcript = Transcript(transcript.window(start, _WINDOW), transcript.lengths - start, start)
-        drafts, lengths = jax.vmap(lambda row: self._look_up(row, request.shape))(transcript)
+        drafts, lengths = jax.vmap(lambda row: self._look_up(row, request.shape))(searched(transcript))
         return state, propose_guesses(transcript, request, drafts, lengths)
 
     def _look_up(self, row: Transcript, shape: Shape) -> tuple[Int[Array, "K L"], Int[Array, " K"]]:
-        # A continuation that starts at a slot is as good as the tokens before it are long a match.
-        slots = jnp.arange(row.capacity)
-        matching, matched = slots < row.lengths, jnp.zeros_like(slots)
-        for back in range(1, self.longest_suffix + 1):
-            same = jnp.roll(row.tokens, back) == row.tokens[row.lengths - back]
-            matching &= same & (slots >= back)
-            matched += matching
-        merit = jnp.where(matched > 0, matched * row.capacity + slots, 0)
-
+        matched, merit = matches(row, self.longest_suffix)
         drafts, lengths, spare_nodes = [], [], jnp.int32(shape.nodes)
         for drafts_left in range(shape.drafts, 0, -1):
             start = merit.argmax()
-            # A copy that reaches the end of the text goes on to copy itself.
-            period = jnp.maximum(row.lengths - start, 1)
-            drafts.append(row.tokens[start + jnp.arange(shape.length) % period])
+            drafts.append(copied(row, start, jnp.arange(shape.length)))
             # Where nodes are short, a long match takes more than its even share of them.
             share = jnp.clip(2 * matched[start], spare_nodes // drafts_left, spare_nodes)
             lengths.append(jnp.where(merit[start] > 0, jnp.minimum(share, shape.length), 0))
             spare_nodes -= lengths[-1]
             merit = jnp.where(row.tokens == row.tokens[start], 0, merit)
         return jnp.stack(drafts), jnp.stack(lengths)
+
+
+def searched(transcript: Transcript) -> Transcript:
+    """The part in which matches are sought."""
+    if transcript.capacity <= _WINDOW:
+        return transcript
+    start = jnp.maximum(transcript.lengths - _WINDOW, 0)
+    return Transcript(transcript.window(start, _WINDOW), transcript.lengths - start, start)
+
+
+def matches(row: Transcript, longest: int) -> tuple[Int[Array, " T"], Int[Array, " T"]]:
+    """How many tokens before each slot are the row's last ones, and a merit: longer, and then later."""
+    slots = jnp.arange(row.capacity)
+    matching, matched = slots < row.lengths, jnp.zeros_like(slots)
+    for back in range(1, longest + 1):
+        same = jnp.roll(row.tokens, back) == row.tokens[row.lengths - back]
+        matching &= same & (slots >= back)
+        matched += matching
+    return matched, jnp.where(matched > 0, matched * row.capacity + slots, 0)
+
+
+def copied(row: Transcript, start: Int[Array, ""], offsets: Int[Array, " L"]) -> Int[Array, " L"]:
+    """A copy that reaches the end of the text goes on to copy itself."""
+    return row.tokens[start + offsets % jnp.maximum(row.lengths - start, 1)]

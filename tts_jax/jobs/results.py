@@ -99,7 +99,7 @@ class ResultsFile:
             if (commit := stored[f"{role}_commit"]) and stored[role] != "mtp"
             if getattr(engine, role) in (stored[role], "auto")
         }
-        if engine.drafter == "auto" and stored["drafter"] in ("ngram", "mtp"):
+        if engine.drafter == "auto" and stored["drafter"] in ("ngram", "memory", "mtp"):
             # The target may have gained a partner since.
             pinned["drafter"] = stored["drafter"]
         if self.version == 1:

@@ -12,6 +12,7 @@ import pydantic
 
 from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
 from tts_jax.errors import CheckpointError, naming, validated
+from tts_jax.loading import memories
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.models.network import Tensors
 from tts_jax.models.packing import Packing
@@ -114,6 +115,8 @@ def _read_manifest(folder: Path) -> Manifest:
         stored = {}
     except (OSError, ValueError, AttributeError) as error:
         raise CheckpointError(f"its _CHECKPOINT_METADATA is damaged ({error})") from None
+    if (folder / memories.FILE).exists():
+        raise CheckpointError("it was made for the drafter memory; give --drafter memory")
     if "format_version" not in stored:
         raise CheckpointError("it was not saved by tts-jax")
     if (version := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):

@@ -6,6 +6,7 @@ from tts_jax.adapt.parameters import FullWeights, LoRA, Parameterisation
 from tts_jax.decoding.compose import decoder
 from tts_jax.decoding.decoder import Decoder
 from tts_jax.drafters.base import Drafter, Shape, TrainableDrafter
+from tts_jax.drafters.memory import Memoriser, MemoryDrafter
 from tts_jax.drafters.neural import NeuralDrafter
 from tts_jax.drafters.ngram import NgramDrafter
 from tts_jax.drafters.none import NoDrafter
@@ -16,7 +17,11 @@ from tts_jax.options import MAX_DRAFTED_TOKENS, EngineOptions
 from tts_jax.planning.plan import Menu
 from tts_jax.verify import RULES, AnyRule, RuleWithMemory, built_in_name
 
-WEIGHTLESS_DRAFTERS: dict[str, Drafter] = {"none": NoDrafter(), "ngram": NgramDrafter()}
+WEIGHTLESS_DRAFTERS: dict[str, Drafter] = {
+    "none": NoDrafter(),
+    "ngram": NgramDrafter(),
+    "memory": MemoryDrafter(),
+}
 
 
 def menu_for(
@@ -30,10 +35,15 @@ def menu_for(
     rule = RULES[options.verify] if rule is None else rule
     remembers = isinstance(rule, RuleWithMemory)
     adapt, weightless = options.adapt, not isinstance(drafter, TrainableDrafter)
-    if weightless and (adapt == "on" or options.adapter):
+    if isinstance(drafter, MemoryDrafter):
+        # It learns for nothing, so there is no training to plan.
+        adapt = "off"
+    elif weightless and (adapt == "on" or options.adapter):
         names = (name for name, each in WEIGHTLESS_DRAFTERS.items() if each == drafter)
         name = next(names, type(drafter).__name__)
-        raise InputError(f"the drafter {name!r} has no weights to adapt; name a model as the drafter")
+        raise InputError(
+            f"the drafter {name!r} has no weights to adapt; name a model as the drafter, or memory"
+        )
     if adapt == "auto" and (weightless or remembers):
         adapt = "off"
 
@@ -49,7 +59,7 @@ def menu_for(
         stride=stride,
         spaces_updates=options.stride is None,
         patience=device.patience,
-        pretrained=options.adapter is not None,
+        pretrained=options.adapter is not None and not weightless,
     )
 
 
@@ -60,8 +70,12 @@ def decoder_for(
     drafter: Drafter,
     saved: Parameterisation | None,
     rule: AnyRule | None = None,
+    joins: bool = False,
 ) -> Decoder:
-    """`saved` is the kind of a loaded adapter. A `rule` takes the place of the one that the options name."""
+    """`saved` is the kind of a loaded adapter. A `rule` takes the place of the one that the options name.
+
+    If the memory `joins` a drafter with weights, it drafts where it is confident.
+    """
     shape = menu.shapes[0]
     if isinstance(drafter, TrainableDrafter) and not isinstance(drafter, NeuralDrafter):
         if options.adapt_weights == "lora" or options.lora_rank:
@@ -72,6 +86,7 @@ def decoder_for(
         drafter,
         rule=options.verify if rule is None else rule,
         learner=_learner(options, menu.adapt != "off", saved),
+        memoriser=_memoriser(options, drafter, joins),
         drafts=shape.drafts,
         draft_length=shape.length,
         nodes=shape.nodes,
@@ -79,6 +94,14 @@ def decoder_for(
         shortlist=shape.shortlist,
         stride=menu.stride,
     )
+
+
+def _memoriser(options: EngineOptions, drafter: Drafter, joins: bool) -> Memoriser | None:
+    if not isinstance(drafter, MemoryDrafter):
+        return Memoriser(options.adapt_scope) if joins and isinstance(drafter, NeuralDrafter) else None
+    if options.adapter and options.adapt_scope == "request":
+        raise InputError("a saved memory is shared by all requests, so it cannot go with the scope 'request'")
+    return Memoriser(options.adapt_scope, learns=options.adapt != "off")
 
 
 def _fixed(options: EngineOptions, device: defaults.DeviceDefaults) -> Shape:

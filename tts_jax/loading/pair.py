@@ -14,8 +14,10 @@ from jax.experimental import multihost_utils
 from tts_jax import verify
 from tts_jax.adapt.parameters import FullWeights
 from tts_jax.drafters.base import Drafter, Weights
+from tts_jax.drafters.memory import MemoryDrafter
+from tts_jax.drafters.model import ModelDrafter
 from tts_jax.errors import CheckpointError, Error, InputError, naming
-from tts_jax.loading import assembly, defaults, in_memory
+from tts_jax.loading import assembly, defaults, in_memory, memories
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.in_memory import InMemory
 from tts_jax.loading.objects import Objects, name_of
@@ -88,6 +90,8 @@ class Pair:
             drafter = self.drafter.tensors(self.dtype, progress, mesh, int8=self.int8_drafter)
             if self._saved:
                 adapter = sharding.from_host(self._saved.parameters(drafter), mesh, self.drafter.model.config)
+        if self._slots is not None:
+            adapter = sharding.from_host({"slots": self._slots}, mesh)
         return Weights(
             self.target.tensors(self.dtype, progress, mesh, int8=self.int8_target), drafter, adapter
         )
@@ -109,7 +113,7 @@ class Pair:
         """The shapes that `load` gives on one device, if the configs tell them. It checks the files first."""
         target = self.target.shapes_to_load(self.dtype, self.int8_target)
         drafter = self.drafter.shapes_to_load(self.dtype, self.int8_drafter) if self.drafter else None
-        if self._saved or target is None or (self.drafter and drafter is None):
+        if self.options.adapter or target is None or (self.drafter and drafter is None):
             return None
         return Weights(target, drafter)
 
@@ -180,7 +184,7 @@ class Pair:
         return partner, None
 
     def _choose_drafter(self, failure: Error | None, fetches: bool) -> None:
-        """The partner if it can be had and suits the options, or else the MTP head, or else ngram."""
+        """The partner if it can be had and suits the options, or else the MTP head, or else the memory."""
         if self._partner and not failure:
             try:
                 self._take_drafter(self._partner, fetches)
@@ -193,10 +197,11 @@ class Pair:
             failure = failure or CheckpointError("another process could not get it")
         if self._partner and not failure:
             return
-        name = "mtp" if self.target.has_mtp(fetches) else "ngram"
+        weightless = "ngram" if self.options.adapt == "off" and not self.options.adapter else "memory"
+        name = "mtp" if self.target.has_mtp(fetches) else weightless
         try:
             self._take_drafter(name, fetches)
-        except InputError as error:
+        except (CheckpointError, InputError) as error:
             # The options need a drafter with weights.
             raise (failure or error) from None
         if failure:
@@ -218,11 +223,29 @@ class Pair:
             drafter = self._pair(self.drafter) if self.drafter else assembly.WEIGHTLESS_DRAFTERS[name]
         elif options.drafter_window or options.drafter_taps:
             raise InputError(f"drafter_window and drafter_taps cannot change {name}; build it with them")
+        self._slots = None
+        if options.adapter and isinstance(drafter, MemoryDrafter):
+            self._slots = memories.load(options.adapter.expanduser(), self.target)
         saved = self._saved.manifest.trains if self._saved else None
         menu = assembly.menu_for(options, self.device, drafter, 1, self._rule)
         target = self.target.language_model
-        self.decoder = assembly.decoder_for(options, menu, target, drafter, saved, self._rule)
+        self.decoder = assembly.decoder_for(
+            options, menu, target, drafter, saved, self._rule, self._joins(drafter)
+        )
         self.int8_target, self.int8_drafter = options.quantize == "int8", self._wants_int8_drafter()
+
+    def _joins(self, drafter: Drafter) -> bool:
+        """By default it does where that has been seen to pay, unless the options fix how rounds go."""
+        options = self.options
+        if options.join_memory is not None:
+            return options.join_memory
+        is_fixed = options.drafts or options.draft_length or options.adapt != "auto"
+        keeps_its_rule = self.has_own_rule or isinstance(self._rule, verify.RuleWithMemory)
+        return (
+            self.device.joins_memory
+            and isinstance(drafter, ModelDrafter)
+            and not (is_fixed or keeps_its_rule)
+        )
 
     def _open_drafter(self, name: str, fetches: bool) -> Checkpoint | None:
         if self.objects.has_drafter:

@@ -1,6 +1,7 @@
 """Rows that are decoded together, with their planner and what their drafter has learned."""
 
 import collections
+import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +10,9 @@ import jax
 import numpy as np
 
 from tts_jax.adapt.learner import Adapter, UpdateInfo
+from tts_jax.decoding.joining import spare_nodes
 from tts_jax.decoding.state import Rounds, Status
+from tts_jax.drafters.tables import Tables
 from tts_jax.planning.plan import Audit, Costs, Menu, Needs, Outcome, Plan, Revision, Work
 from tts_jax.planning.planner import Planner
 from tts_jax.serving.device import Device, Form, Lesson
@@ -40,7 +43,7 @@ class Round(NamedTuple):
         info = self.results.info
         audit = Audit(*(float(each.agreement.sum()) for each in self.updates)) if self.plan.audit else None
         counts = np.where(info.status == Status.RUNNING, info.counts, 0)[0]
-        # A grammar may have added tokens, which say nothing of the drafter.
+        # A grammar or the memory may have added tokens, which say nothing of the drafter.
         return Outcome(
             np.minimum(counts, self.plan.work.most_tokens), int(self.results.drafter_passes[0]), audit
         )
@@ -54,6 +57,7 @@ class Batch:
         forms: Those that have been compiled, with the tokens that they were planned for.
         launched: The rounds that the host has yet to read.
         adapter: What all of its rows share, once they use one.
+        slots: Those of the memory's tables, once it has any.
         scope: Tells its prefixes from those of other batches, whose drafters have learned other things.
     """
 
@@ -70,7 +74,7 @@ class Batch:
         self.rows: list[Row] = []
         self.launched: collections.deque[Round] = collections.deque()
         self.forms: Mapping[Form, float]
-        self.scope = object()
+        self.scope, self._scopes = object(), itertools.count(1)
         self.forget()
 
     def open(self, forms: Mapping[Form, float]) -> None:
@@ -95,6 +99,7 @@ class Batch:
         self.adapter: Adapter | None = None
         self._last_good: Adapter | None = None
         self._audited: Adapter | None = None
+        self.slots: jax.Array | None = None
         self.forms = {}
 
     def form_for(self, jobs: Sequence[Job]) -> Form | None:
@@ -137,6 +142,8 @@ class Batch:
             current[:] = False
         if any(each.is_deleted() for each in jax.tree.leaves(self.adapter)):
             self.adapter, self._last_good, self._audited = self._last_good, None, None
+        if self.slots is not None and self.slots.is_deleted():
+            self.slots = None
 
     def can_launch(self, runs_ahead: bool) -> bool:
         """A grammar must have seen one round's tokens before it can mask the next."""
@@ -153,7 +160,11 @@ class Batch:
         is_forced = forced[np.asarray(seats.occupied)].min() > SPARE_NODES
         plan = Plan(Work(None)) if is_forced else self._plan()
         work, adapter = plan.work, self._adapter(plan.work.adapted)
-        most_tokens = work.most_tokens + (guide.spare if guide and work.shape else int(forced.max()))
+        most_tokens = work.most_tokens + int(forced.max())
+        if work.shape:
+            most_tokens = work.most_tokens + (
+                guide.spare if guide else device.decoder.joins * spare_nodes(work.shape)
+            )
         for row in self.rows:
             if work.shape and row.unread:
                 self._catch_up(row, adapter)
@@ -162,8 +173,9 @@ class Batch:
             row.length += most_tokens
 
         assert self._state is not None
-        call = (self._state, seats, adapter, work, plan.min_gain)
-        self._state, results = device.decode_guided(*call, guide) if guide else device.decode(*call)
+        call = (self._state._replace(tables=self._tables()), seats, adapter, work, plan.min_gain)
+        state, results = device.decode_guided(*call, guide) if guide else device.decode(*call)
+        self._state, self.slots = state._replace(tables=None), state.tables.slots if state.tables else None
         if results.examples is not None:
             self._lessons.append((results.examples, np.array(seats.occupied)))
         arrays = results._replace(examples=None), self._update(plan.audit) if plan.update else []
@@ -184,6 +196,16 @@ class Batch:
         (examples, current), padding = lessons[0], self._device.decoder.stride - rounds
         self._lessons.extend([(examples, np.zeros_like(current))] * padding + lessons)
         return bool(jax.device_get(self._update(audits=False)[0].applied).any())
+
+    def _tables(self) -> Tables | None:
+        if not (memoriser := self._device.decoder.memoriser):
+            return None
+        slots = self._device.fresh_slots() if self.slots is None else self.slots
+        scopes = np.zeros(len(self._seated), np.uint32)
+        for place, row in enumerate(self._seated):
+            if row and (memoriser.scope == "request" or row.job.submission.salt is not None):
+                scopes[place] = row.job.scope = row.job.scope or next(self._scopes)
+        return Tables(slots, scopes)
 
     def _plan(self) -> Plan:
         size, length = len(self._seated), statistics.fmean(row.length for row in self.rows)

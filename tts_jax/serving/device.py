@@ -16,6 +16,7 @@ from tts_jax.decoding.logprobs import Likeliest
 from tts_jax.decoding.state import Rounds
 from tts_jax.drafters.base import TrainableDrafter, Weights
 from tts_jax.drafters.none import NoDrafter
+from tts_jax.drafters.tables import Tables
 from tts_jax.models.cache import pages_for
 from tts_jax.models.network import Tensors
 from tts_jax.planning.plan import Needs, Work
@@ -217,6 +218,9 @@ class Device:
     def fresh_adapter(self, size: int) -> Adapter:
         return self.programs.run(self._fresh_adapter(self.weights, size))
 
+    def fresh_slots(self) -> Array:
+        return self.programs.run(self._fresh_slots(self.weights))
+
     def take(self, rows: Rows, row: int) -> Rows:
         """It leaves the rows as they are."""
         return self.programs.run(self._take(rows, row))
@@ -250,9 +254,13 @@ class Device:
             if self.lags and any(work.shape for work in needs.works):
                 prepare(self._catch_up(alone, adapter(adapted), width))
         seats = self.seats([None] * form.size, form.filters)
+        remembering = rows
+        if self.decoder.memoriser and needs.works:
+            slots = prepare(self._fresh_slots(weights))
+            remembering = rows._replace(tables=Tables(slots, np.zeros(form.size, np.uint32)))
         # Under a grammar, a run of forced tokens takes a round with no draft.
         for work in dict.fromkeys(needs.works + (Work(None),) * (form.filters.guided and bool(needs.works))):
-            on = (weights, pools, rows, seats)
+            on = (weights, pools, remembering, seats)
             if form.filters.guided:
                 rounds = self._rehearse_guided(prepare, on, adapter(work.adapted), work, form.size)
             else:
@@ -261,7 +269,7 @@ class Device:
                 )
             if needs.trains and work.adapted:
                 lessons = [(rounds.examples, np.asarray(seats.occupied))] * self.decoder.stride
-                prepare(self._update(on, fresh, lessons))
+                prepare(self._update((weights, pools, rows, seats), fresh, lessons))
 
     def _rehearse_guided(
         self, prepare: Callable[[Call], Any], on: tuple[Any, ...], adapter: Any, work: Work, size: int
@@ -319,6 +327,9 @@ class Device:
     def _fresh_adapter(self, weights: Weights, size: int) -> Call:
         static = {"learner": self.decoder.learner, "batch": size if self.adapts_by_row else 1}
         return Call(fresh_adapter, (weights,), static)
+
+    def _fresh_slots(self, weights: Weights) -> Call:
+        return Call(steps.fresh_slots, (weights,), {"decoder": self._decoder_with(False)})
 
     @property
     def _resting(self) -> NoDrafter:

@@ -4,12 +4,13 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
 
 import jax
 
-from tts_jax.adapt.learner import Adapter
 from tts_jax.decoding.state import Status
 from tts_jax.drafters.base import Weights
+from tts_jax.drafters.memory import MemoryDrafter
 from tts_jax.errors import NumericalError
 from tts_jax.loading.footprint import Budget
 from tts_jax.loading.pair import Pair
@@ -152,10 +153,14 @@ class Scheduler:
             if not (self._warm_forms or self._memory.rows):
                 self._memory.resize(0)
 
-    def with_adapter[Value](self, use: Callable[[Adapter | None], Value]) -> Value:
-        """Calls `use` with the adapter of the `latest` batch, or None, while no step can change it."""
+    def with_adapter[Value](self, use: Callable[[Any], Value]) -> Value:
+        """Calls `use` with what the `latest` batch has learned, or None, while no step can change it.
+
+        That is its `Adapter` or, if the memory is the drafter, the slots of its tables.
+        """
         with self._turns.take():
-            return use(self.latest.adapter)
+            is_memory = isinstance(self.device.decoder.drafter, MemoryDrafter)
+            return use(self.latest.slots if is_memory else self.latest.adapter)
 
     def _step(self) -> None:
         self._guarded(self._sweep, self._next_job)

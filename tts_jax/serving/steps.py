@@ -34,7 +34,8 @@ Pools = State
 """With None for all but the pages."""
 
 Rows = State
-"""With None for the pages and for what `Seats` gives. It has an adapter only if each row has its own."""
+"""With None for the pages and for what `Seats` gives. It has an adapter only if each row has its own,
+and the memory's tables only during a round."""
 
 
 class Seats(NamedTuple):
@@ -224,6 +225,11 @@ def put(rows: Rows, stripe: Rows, row: Int[Array, ""]) -> Rows:
     return jax.tree.map(into, rows, stripe)
 
 
+@functools.partial(jax.jit, static_argnames="decoder")
+def fresh_slots(weights: Weights, *, decoder: Decoder) -> Array:
+    return decoder.fresh_slots(weights)
+
+
 @jax.jit
 def copy[Arrays](arrays: Arrays) -> Arrays:
     """For what must outlast a call to which it is donated."""
@@ -231,7 +237,8 @@ def copy[Arrays](arrays: Arrays) -> Arrays:
 
 
 def _empty(weights: Weights, decoder: Decoder, size: int, capacity: int) -> State:
-    return decoder.empty(weights, jax.random.split(jax.random.key(0), size), Sampling(), capacity)
+    state = decoder.empty(weights, jax.random.split(jax.random.key(0), size), Sampling(), capacity)
+    return state._replace(tables=None)
 
 
 def _join(pools: Pools, rows: Rows, seats: Seats, served: Tensors | None = None) -> State:
@@ -261,9 +268,12 @@ def _split(state: State) -> tuple[Pools, Rows]:
     own = state.adapter if state.adapter and state.adapter.parameters else None
     state = _map_caches(lambda cache: cache._replace(table=nothing), state)
     state = state._replace(keys=nothing, sampling=nothing)
+    tables, state = state.tables, state._replace(tables=None)
     return (
         jax.tree.map(lambda x: x if _is_pool(x) else None, state._replace(adapter=None), is_leaf=_is_pool),
-        jax.tree.map(lambda x: None if _is_pool(x) else x, state._replace(adapter=own), is_leaf=_is_pool),
+        jax.tree.map(
+            lambda x: None if _is_pool(x) else x, state._replace(adapter=own), is_leaf=_is_pool
+        )._replace(tables=tables),
     )
 
 

@@ -29,6 +29,7 @@ class Legacy(NamedTuple):
 
     shard: int
     adapter: Adapter | None
+    scope: int
 
 
 class Submission:
@@ -69,12 +70,12 @@ class Submission:
         index, self.waiting = self.waiting[0], self.waiting[1:]
         job = Job(self, index, Answer(self._requests[index], maker))
         if self._inherited:
-            (job.shard, job.adapter), job.stays = self._inherited, True
+            (job.shard, job.adapter, job.scope), job.stays = self._inherited, True
         return job
 
     def end(self, job: "Job") -> None:
         self.unfinished -= 1
-        self.legacy = Legacy(job.shard, job.adapter)
+        self.legacy = Legacy(job.shard, job.adapter, job.scope)
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,6 +86,7 @@ class Job:
         stays: Whether it must keep its `shard`, which has held its text.
         adapter: Under scope "request", a stripe with what it had taught when it last left a row.
         reuses: Whether it may begin with another request's entries.
+        scope: Keeps what it teaches the memory to itself, unless it is 0.
     """
 
     submission: Submission
@@ -94,6 +96,7 @@ class Job:
     stays: bool = False
     adapter: Adapter | None = None
     reuses: bool = True
+    scope: int = 0
 
     @property
     def length(self) -> int:
