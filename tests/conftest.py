@@ -21,7 +21,6 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_disable_most_optimizations", True)
 # Tracing makes many objects, and each collection would search all that the libraries have made.
 gc.set_threshold(100_000)
-gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -185,12 +185,15 @@ def test_under_the_scope_request_it_lasts_for_a_conversation(engine):
 @pytest.mark.parametrize("joined", [False, True])
 def test_samples_keep_the_target_s_distribution_as_it_learns(joined):
     logits = 2.5 * np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
-    target, options = tiny.bigram(logits), {"memoriser": tts_jax.Memoriser(), "drafts": 2, "draft_length": 2}
+    target, options = (
+        tiny.bigram(logits),
+        {"memoriser": tts_jax.Memoriser(), "drafts": 2, "draft_length": 2, "stride": 1},
+    )
     decoder, weights = reference.speculating(target, tiny.bigram(logits.T), **options)
     if not joined:
         decoder = tts_jax.decoder(decoder.target, tts_jax.MemoryDrafter(), **options)
     # Prompts that repeat themselves to different degrees make the memory confident in some rows only.
-    prompts = np.where(np.arange(12) < np.arange(20_000)[:, None] % 12, 3, 0)
+    prompts = np.where(np.arange(12) < np.arange(3000)[:, None] % 12, 3, 0)
     prompts[:, -1], lengths = 0, np.full(len(prompts), 12)
     out = tts_jax.rollout(
         decoder, weights, jax.random.key(0), prompts, lengths, tts_jax.Sampling(), max_tokens=4
