@@ -12,14 +12,15 @@ from tests.support import tiny
 from tests.support.tools import PLACE, REST, TOOLS, VISIT, random_answer
 from tts_jax import InputError
 from tts_jax.options import GenerationOptions
-from tts_jax.text.call_formats import Call, Hermes, Llama, Mistral, Xml, format_of
+from tts_jax.text.call_formats import Call, Hermes, Llama, Mistral, MistralArgs, Xml, format_of
 from tts_jax.text.calls import CallSplitter, Toolbox
 from tts_jax.text.grammar import Grammars
 from tts_jax.text.tokenizer import Tokenizer
 
-TAGS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>"]
+TAGS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"]
 NOTE = Call("visit", {"note": "  a </tool_call>\n b", "days": 3, "alone": True, "way": "7"})
 IN_JSON = json.dumps({"name": "visit", "arguments": NOTE.arguments})
+BARE = json.dumps(NOTE.arguments)
 IN_XML = (
     "<function=visit>\n<parameter=note>\n  a </tool_call>\n b\n</parameter>\n"
     "<parameter=days>\n3\n</parameter>\n<parameter=alone>\nTrue\n</parameter>\n"
@@ -37,6 +38,7 @@ WRITTEN = [
     (Xml(), f"Yes.\n<tool_call>\n{IN_XML}\n</tool_call>\n<tool_call>\n{IN_XML}\n</tool_call>", "Yes.", 2),
     (Llama(), "\n" + IN_JSON.replace("arguments", "parameters"), "", 1),
     (Mistral(), f"[TOOL_CALLS] [{IN_JSON}]", "", 1),
+    (MistralArgs(), f"Yes.[TOOL_CALLS]visit[ARGS]{BARE}[TOOL_CALLS]visit[CALL_ID]a1[ARGS]{BARE}", "Yes.", 2),
     *(
         (form, text, text, 0)
         for form, text in [
@@ -74,7 +76,7 @@ def words_with(tags):
     return words.backend_tokenizer
 
 
-@pytest.mark.parametrize("form", [Hermes(), Xml(), Llama(), Mistral()], ids=lambda form: type(form).__name__)
+@pytest.mark.parametrize("form", [Hermes(), Xml(), Llama(), Mistral(), MistralArgs()], ids=lambda form: type(form).__name__)
 @pytest.mark.parametrize("tags", ["spelled", "added", "special"])
 def test_a_required_call_is_read_back_and_obeys_its_schema(form, tags):
     words, options, names = words_with(tags), GenerationOptions(tools=TOOLS, tool_choice="required"), set()
@@ -120,7 +122,7 @@ def test_with_a_schema_and_tools_an_answer_is_one_or_the_other():
     ],
 )
 def test_what_cannot_be_compiled_is_refused_with_its_cause(options, message):
-    options, grammars = GenerationOptions(**options), Grammars(words_with("added"), 261, [tiny.END], [])
+    options, grammars = GenerationOptions(**options), Grammars(words_with("added"), 262, [tiny.END], [])
     with pytest.raises(InputError, match=message) as refusal:
         grammars.write(options, Toolbox.of(options, ""), "no")
     assert "start:" not in str(refusal.value)
@@ -133,6 +135,7 @@ def test_what_cannot_be_compiled_is_refused_with_its_cause(options, message):
         ('<tool_call>{"name": "f", "parameters": {}}', Hermes),
         ('{"name": function name, "parameters": a dictionary}', Llama),
         ("[TOOL_CALLS]", Mistral),
+        ("[TOOL_CALLS] [ARGS]", MistralArgs),
         ("", Hermes),
     ],
 )
@@ -174,3 +177,27 @@ def test_a_template_with_no_place_for_tools_has_them_in_its_system_prompt(render
     assert text.startswith("<s>system:Be brief.\n\n")
     assert json.dumps(TOOLS) in text
     assert 'assistant:<tool_call>\n{"name": "rest", "arguments": {}}\n</tool_call>\ntool:Done' in text
+
+
+ALTERNATING = (
+    "{% for m in messages %}{% if (m.role == 'user') != loop.index0 is even %}{{ raise_exception('no') }}"
+    "{% endif %}{{ m.role }}:{{ m.content }};{% endfor %}"
+)
+THREE_ROLES = "{% for m in messages if m.role != 'tool' %}{{ m.role }}:{{ m.content }};{% endfor %}"
+OWN_CALLS = "{% for m in messages %}{{ m.role }}:{{ m.tool_calls or m.content }};{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "first"),
+    [
+        (ALTERNATING, "user"),
+        (THREE_ROLES, "system"),
+        (OWN_CALLS, "system"),
+        (THREE_ROLES + "{{ messages[0]['tools'] }}", "system"),
+    ],
+)
+def test_a_template_with_no_place_for_tools_gets_their_results_from_the_user(template, first, rendered):
+    text = rendered(template, tools=TOOLS)
+    assert text.startswith(f"{first}:You can call these tools")
+    call, result = '{"name": "rest", "arguments": {}}', "<tool_response>\nDone\n</tool_response>"
+    assert text.endswith(f"Go;assistant:<tool_call>\n{call}\n</tool_call>;user:{result};")

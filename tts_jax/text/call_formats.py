@@ -2,6 +2,7 @@
 
 import abc
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -28,10 +29,12 @@ class CallFormat(abc.ABC):
     Attributes:
         opening: If it is empty, calls are the whole answer.
         closing: If it is empty, they run to the end.
+        inner_tags: Any others, which must stay in the text even if they are special tokens.
     """
 
     opening: ClassVar[str] = "<tool_call>"
     closing: ClassVar[str] = "</tool_call>"
+    inner_tags: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def read(self, body: str, functions: Sequence[Function]) -> list[Call]:
@@ -100,6 +103,35 @@ class Mistral(Hermes):
         call = self._any_of(lark, functions)
         more = f'(", " {call})*' if several else ""
         return f'{lark.tag(self.opening)} / ?\\[/ {call} {more} "]"'
+
+
+class MistralArgs(CallFormat):
+    """Devstral and Mistral Small 3.2 write a tag, a name, perhaps an id, and the arguments for each call."""
+
+    opening, closing, inner_tags = Mistral.opening, "", ("[CALL_ID]", "[ARGS]")
+
+    _HEADER = re.compile(r"\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
+
+    def read(self, body: str, functions: Sequence[Function]) -> list[Call]:
+        calls = []
+        while header := self._HEADER.match(body):
+            try:
+                arguments, end = json.JSONDecoder().raw_decode(body, header.end())
+            except (ValueError, RecursionError):
+                break
+            if not isinstance(arguments, dict):
+                break
+            calls.append(Call(header[1], arguments))
+            if not (body := body[end:].strip()):
+                return calls
+            body = body.removeprefix(self.opening)
+        return []
+
+    def grammar(self, lark: "Lark", functions: Sequence[Function], several: bool) -> str:
+        return f"({lark.tag(self.opening)} {self._any_of(lark, functions)}){'+' if several else ''}"
+
+    def _body(self, lark: "Lark", function: Function) -> str:
+        return f"{lark.text(function['name'])} {lark.tag('[ARGS]')} {lark.json(_parameters(function))}"
 
 
 class Harmony(Hermes):
@@ -178,7 +210,7 @@ def format_of(template: str) -> CallFormat:
     if "<|channel|>" in template:
         return Harmony()
     if Mistral.opening in template:
-        return Mistral()
+        return MistralArgs() if "[ARGS]" in template else Mistral()
     return Llama() if '"parameters": ' in template and Hermes.opening not in template else Hermes()
 
 

@@ -1,5 +1,6 @@
 """Tools: what a model is told of them, and which part of its answer is calls."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -16,6 +17,7 @@ To call one, write its name and its arguments in JSON between these tags:
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
 If no tool helps, answer in words."""
+_RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 def offered(options: GenerationOptions) -> list[dict[str, Any]]:
@@ -96,13 +98,29 @@ class CallSplitter:
         return words
 
 
-def with_tools_described(messages: list[dict[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
-    """Adds them to the system prompt."""
+def with_tools_described(
+    messages: list[dict[str, Any]], tools: Sequence[Any], has_system: bool
+) -> list[dict[str, Any]]:
+    """Adds them to the system prompt, or to the first message where the template has none."""
     instructions = _INSTRUCTIONS.format(tools=json.dumps([*tools], ensure_ascii=False))
     first, *rest = messages
-    if first["role"] != "system":
+    if first["role"] == "system":
+        return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
+    if has_system:
         return [{"role": "system", "content": instructions}, *messages]
-    return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
+    return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *rest]
+
+
+def with_results_from_the_user(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template with no place for them. They join the user's turn, since roles may have to alternate."""
+    turns = []
+    for is_users, run in itertools.groupby(messages, lambda each: each["role"] in ("user", "tool")):
+        if is_users:
+            texts = (_RESULT.format(x["content"]) if x["role"] == "tool" else x["content"] for x in run)
+            turns.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            turns += run
+    return turns
 
 
 def with_calls_written(message: dict[str, Any]) -> str:

@@ -127,7 +127,8 @@ class TextStream:
         if (piece := self._tokenizer.id_to_token(token)) is None:
             return
         if not self._tokenizer.decode([token]) and self._tokenizer.decode([token], skip_special_tokens=False):
-            if self._toolbox and piece in (self._toolbox.format.opening, self._toolbox.format.closing):
+            form = self._toolbox and self._toolbox.format
+            if form and piece in (form.opening, form.closing, *form.inner_tags):
                 self._insert(piece)
             elif any(piece in marker for marker in (*self._stops, OPEN, CLOSE)):
                 self._specials.append((len(self._text), piece))

@@ -231,29 +231,43 @@ class Tokenizer:
                 raise InputError("the messages have a system prompt already; leave out one of the two")
             messages.insert(0, {"role": "system", "content": options.system})
         if (tools := calls.offered(options)) and not self._takes_tools:
-            return calls.with_tools_described(messages, tools)
+            return calls.with_tools_described(messages, tools, self._shows("system", "user", place=0))
         return messages
 
     @property
     def _takes_tools(self) -> bool:
-        return bool(re.search(r"\btools\b", self.template))
+        """Phi-4-mini's template has that word only in quotes, as a key of a message."""
+        return bool(re.search(r"\btools\b", re.sub(r"""(['"])tools\1""", "", self.template)))
+
+    def _shows(self, *roles: str, place: int) -> bool:
+        """Whether the template accepts messages of these roles, and writes the one at that place."""
+        probe = [{"role": role, "content": f"\ue000{n}"} for n, role in enumerate(roles)]
+        try:
+            return probe[place]["content"] in self._apply(probe, GenerationOptions(), tokenize=False)
+        except InputError:
+            return False
 
     def _for_template(
         self, messages: list[dict[str, Any]], options: GenerationOptions
     ) -> list[dict[str, Any]]:
         """Puts messages as the template reads them, and refuses what it would ignore."""
         template = self.template
+        # A model that is told of one form of call must not find another in its history.
+        is_told = bool(calls.offered(options)) and not self._takes_tools
         for message in messages:
             if message["role"] == "developer" and "developer" not in template:
                 message["role"] = "system"
             if isinstance(message.get("tool_calls"), list | tuple):
                 message["tool_calls"] = [*map(spellings.with_parsed_arguments, message["tool_calls"])]
-                if "tool_calls" not in template:
+                if is_told or "tool_calls" not in template:
                     message["content"] = calls.with_calls_written(message)
+                    del message["tool_calls"]
             # The template would look for these tags in the content, where they are now mere text.
             content = message["content"]
             if message["role"] == "assistant" and "</think>" in template and "</think>" in content:
                 message["reasoning_content"], message["content"] = split_reasoning("<think>", content)
+        if is_told and ("tool_calls" in template or not self._shows("user", "assistant", "tool", place=2)):
+            messages = calls.with_results_from_the_user(messages)
         if unusual := [each for each in messages if each["role"] not in ("system", "user", "assistant")]:
             text = self._apply(messages, options, tokenize=False)
             for message in unusual:
