@@ -56,8 +56,10 @@ class DeltaNet(nnx.Module):
         groups, taps, width = own.num_key_heads, own.conv_kernel_dim, own.key_head_dim
         parts = (self.conv1d_q, self.conv1d_k, self.conv1d_v)
         kernel = jnp.concatenate([part[...].reshape(groups, 1, -1, taps).mT for part in parts], axis=-1)
-        windows = jax.vmap(lambda row, places: row[:, places])(history, _windows(ancestry, taps))
-        queries, keys, values = jnp.split(jax.nn.silu((windows * kernel).sum(3)), [width, 2 * width], axis=-1)
+        places, pick = _windows(ancestry, taps), jax.vmap(lambda row, places: row[:, places])
+        # Tap by tap, so that no array holds them all.
+        summed = sum(pick(history, places[..., tap]) * kernel[:, :, tap] for tap in range(taps))
+        queries, keys, values = jnp.split(jax.nn.silu(summed), [width, 2 * width], axis=-1)
 
         shared_by = own.num_value_heads // groups
         values = values.reshape(batch, groups, size, shared_by, -1).swapaxes(2, 3)
@@ -78,9 +80,9 @@ def _delta_rule(
     ancestry: Bool[Array, "B N N"],
 ) -> tuple[Float[Array, "B heads N Dv"], Float[Array, "B heads N Dv"]]:
     """Each token's output and update. An update is what the state before it fails to recall of its value."""
-    gaps = (decays[:, :, :, None] - decays[:, :, None]).sum(-1)
+    coarse, fine = (part[..., None] - part[:, :, None] for part in jnp.unstack(decays, axis=-1))
     # Masked before the exponential, which would overflow between a token and its descendants.
-    between = jnp.exp(jnp.where(ancestry[:, None], gaps, -jnp.inf))
+    between = jnp.exp(jnp.where(ancestry[:, None], coarse + fine, -jnp.inf))
     probes = jnp.stack([keys, queries])
     recalled, read = jnp.exp(decays.sum(-1, keepdims=True)) * contract("xbhnk,bhkv->xbhnv", probes, state)
     interference, attention = between * contract("xbhnk,bhmk->xbhnm", probes, keys)
