@@ -27,6 +27,8 @@ from tts_jax.verify import RULES
 _PARTS = ["families", "drafters", "rules", "interfaces", "compilation", "files"]
 _TOKENS, _SHORT, _ROWS = 24, 10, 16
 _ASKED: dict[str, Any] = {"temperature": 0.7, "max_tokens": _TOKENS, "seed": 0, "ignore_eos": True}
+_FIRST_TOKEN: dict[str, Any] = {"raw": True, "max_tokens": 1}
+_PEER_STEPS, _TRIAL = 6, 256
 _FIXED: dict[str, Any] = {"drafts": 1, "draft_length": 7, "adapt": "off"}
 _KINDS = ("model", "pard", "dflash", "eagle3")
 
@@ -34,10 +36,14 @@ _KINDS = ("model", "pard", "dflash", "eagle3")
 def measure(
     part: Annotated[list[str], typer.Option(help="Repeats.")] = _PARTS,
     length: Annotated[int, typer.Option(min=1, max=32_768, help="Of the long prompt.")] = 8000,
+    family: Annotated[list[str], typer.Option(help="Repeats.")] = [*shapes.FOR_FAMILIES],
 ) -> Rows:
     """Each family, drafter, rule and interface, beside its peer or its bound. Needs no weights."""
     tables.require_known("part", part, _PARTS)
-    return table(shapes.FOR_FEATURES, length, part)
+    tables.require_known("family", family, shapes.FOR_FAMILIES)
+    for each in part:
+        configs = {name: shapes.FOR_FAMILIES[name] for name in family}
+        yield from table(configs if each == "families" else shapes.FOR_FEATURES, length, [each])
 
 
 class Features:
@@ -48,18 +54,13 @@ class Features:
         self._config = next(iter(configs.values()))
 
     def families(self) -> Rows:
+        """transformers has bfloat16 or float32 for each case, whichever is faster on this machine."""
         for name, config in self._configs.items():
-            engine, other = self._random(name, config, drafter="none"), peer.Peer.random(config)
-            for rows in (1, _ROWS):
-                tokens, seconds = other.decode("plain", [1] * _SHORT, 0.7, _TOKENS, seed=0, rows=rows)
-                ours = rounds.seconds_each(engine, [_SHORT] * rows, raw=True, **_ASKED)
-                yield _row(f"{name}: a step of {rows}", ours, "transformers", rows * seconds / tokens)
-            for length in (_SHORT, self._long):
-                (record,) = stand_ins.prompts([length])
-                first = functools.partial(engine.generate, record.prompt, raw=True, max_tokens=1)
-                ours = median_seconds(first, repeats=1)
-                theirs = median_seconds(other.decode, "plain", [1] * length, 0, 1, 0, repeats=1)
-                yield _row(f"{name}: a prompt of {length}", ours, "transformers", theirs)
+            ours = self._own_seconds(self._random(name, config, drafter="none"))
+            theirs = self._peer_seconds(peer.Peer.random(config))
+            cases = ("a step of 1", f"a step of {_ROWS}", *(f"a prompt of {x}" for x in (_SHORT, self._long)))
+            for case, seconds, its_seconds in zip(cases, ours, theirs, strict=True):
+                yield _row(f"{name}: {case}", seconds, "transformers", its_seconds)
 
     def drafters(self) -> Rows:
         engines = {kind: self._drafted(kind) for kind in ("ngram", *_KINDS)}
@@ -128,6 +129,31 @@ class Features:
         for name, (task, folder) in tasks.items():
             copying = timed(shutil.copytree, folder, next(names))[1]
             yield _row(name, median_seconds(task, repeats=1), "copying the files", copying)
+
+    def _own_seconds(self, engine: Engine) -> list[float]:
+        def read(length: int) -> object:
+            # With a seed, it finds no prefix of an earlier call.
+            return engine.generate(stand_ins.prompts([length])[0].prompt, **_ASKED | _FIRST_TOKEN)
+
+        steps = [rounds.seconds_each(engine, [_SHORT] * rows, raw=True, **_ASKED) for rows in (1, _ROWS)]
+        return [*steps, median_seconds(read, _SHORT, repeats=3), timed(read, self._long)[1]]
+
+    def _peer_seconds(self, other: peer.Peer) -> list[float]:
+        def step(rows: int) -> float:
+            tokens, seconds = other.decode("plain", [1] * _SHORT, 0.7, _PEER_STEPS, seed=0, rows=rows)
+            return rows * seconds / tokens
+
+        def read(length: int) -> object:
+            prompt = list(str(stand_ins.prompts([length])[0].prompt).encode())
+            return other.decode("plain", prompt, 0.7, 1, seed=0)
+
+        trials = {}
+        for dtype in ("bfloat16", "float32"):
+            other.convert(dtype)
+            short = median_seconds(read, _SHORT, repeats=3)
+            trials[dtype] = [step(1), step(_ROWS), short, timed(read, min(self._long, _TRIAL))[1]]
+        other.convert(min(trials, key=lambda dtype: trials[dtype][-1]))
+        return [*np.min([*trials.values()], axis=0)[:-1].tolist(), timed(read, self._long)[1]]
 
     @functools.cached_property
     def _target(self) -> str:

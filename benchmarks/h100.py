@@ -78,9 +78,12 @@ CASES = {
 }
 """Of Qwen3-8B, or with "moe" of Qwen3.5-35B-A3B. The drafter is DFlash."""
 
+_FAMILY_CASES = {name: Case(nodes=0, target=config) for name, config in shapes.FOR_FAMILIES.items()}
+
 
 def measure(
     case: Annotated[list[str], typer.Option(help=f"Repeats. One of {', '.join(CASES)}.")] = [],
+    family: Annotated[list[str], typer.Option(help="Repeats. A plain step of two of its layers.")] = [],
     plain: Annotated[bool, typer.Option("--plain", help="The same as --case plain.")] = False,
     hlo: Annotated[Path | None, typer.Option(help="Write one case's optimised HLO to this file.")] = None,
     layers: Annotated[
@@ -89,13 +92,15 @@ def measure(
 ) -> Rows:
     """Counts from XLA's GPU compiler. They are not speeds. It takes every case, or with --hlo the round."""
     tables.require_known("case", case, CASES)
-    names = [*case, *["plain"] * plain] or (["round"] if hlo else [*CASES])
+    tables.require_known("family", family, _FAMILY_CASES)
+    cases = CASES | _FAMILY_CASES
+    names = [*case, *family, *["plain"] * plain] or (["round"] if hlo else [*CASES])
     if hlo and len(names) > 1:
         raise typer.BadParameter("--hlo takes the program of one case")
     compile_for_h100 = _compiler()
     for name in names:
-        target = CASES[name].target | ({"num_hidden_layers": layers} if layers else {})
-        program = compile_for_h100(_call(CASES[name]._replace(target=target)))
+        target = cases[name].target | ({"num_hidden_layers": layers} if layers else {})
+        program = compile_for_h100(_call(cases[name]._replace(target=target)))
         text = program.as_text() or ""
         if hlo:
             hlo.write_text(text)
@@ -169,7 +174,8 @@ def _call(case: Case) -> Call:
         recorder,
         lambda: weights,
     )
-    device.resize(case.rows * pages_for(case.capacity))
+    pages, window = case.rows * pages_for(case.capacity), pair.target.model.config.window or 0
+    device.resize(pages, min(pages, case.rows * pages_for(window + widths[1])))
     form = Form(case.rows, Filters(shortlist=shortlist_for(20)) if case.filters else Filters(enabled=False))
     device.prepare({form: Needs((work,), (trains,), trains)})
     return recorder.calls[case.function]

@@ -49,6 +49,9 @@ class Peer:
         with DEVICE:
             return cls(transformers.AutoModelForCausalLM.from_config(described, dtype=torch.bfloat16).eval())
 
+    def convert(self, dtype: str) -> None:
+        self._target.to(getattr(torch, dtype))
+
     def decode(
         self,
         setting: str,

@@ -79,6 +79,38 @@ FOR_FEATURES = {
 }
 """As wide as Qwen3-0.6B."""
 
+_DENSE = _qwen3(1024, 3072, 2, 8) | {"vocab_size": 32_000, "num_key_value_heads": 2, "pad_token_id": None}
+_SPARSE = _DENSE | _FEW_EXPERTS | {"num_experts_per_tok": 4}
+_HYBRID = _SPARSE | {
+    **{key: value for key, value in QWEN35_35B.items() if key.startswith(("linear_", "shared_"))},
+    **{"linear_num_key_heads": 8, "linear_num_value_heads": 16, "num_attention_heads": 4, "head_dim": 256},
+    "layer_types": ["linear_attention", "full_attention"],
+}
+
+FOR_FAMILIES = {
+    name: config | {"model_type": name}
+    for name, config in {
+        **dict.fromkeys(("llama", "qwen2", "qwen3", "phi3"), _DENSE),
+        "mistral": _DENSE | {"sliding_window": 4096},
+        "smollm3": _DENSE | {"no_rope_layer_interval": 2},
+        "gemma3_text": _DENSE
+        | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
+        | {"sliding_window": 512, "sliding_window_pattern": 2},
+        # transformers holds all of this family's scores at once, which takes 2 GB for each copy.
+        "gpt_oss": _DENSE
+        | {
+            "num_key_value_heads": 1,
+            "head_dim": 64,
+            "sliding_window": 128,
+            "max_position_embeddings": 131_072,
+        }
+        | {"intermediate_size": 768, "num_local_experts": 16, "num_experts_per_tok": 4},
+        "qwen3_moe": _SPARSE,
+        **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text"), _HYBRID),
+    }.items()
+}
+"""Two layers as wide as Qwen3-0.6B's, one of each kind, and a vocabulary that does not outweigh them."""
+
 
 def tiny(config: dict[str, Any]) -> dict[str, Any]:
     """The same kinds of layers, small enough for a rehearsal on a CPU."""
