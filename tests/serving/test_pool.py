@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tts_jax.models.cache import PAGE_SIZE, pages_for
-from tts_jax.serving.pool import SPARE_PAGE, Pool, Prefix
+from tts_jax.models.cache import PAGE_SIZE, SPARE_PAGE, pages_for
+from tts_jax.serving.pool import Pool, Prefix
 
 TEXTS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 70)), min_size=1, max_size=3).map(
     lambda runs: np.concatenate([np.full(length, token, np.int32) for token, length in runs])

@@ -76,7 +76,9 @@ def words_with(tags):
     return words.backend_tokenizer
 
 
-@pytest.mark.parametrize("form", [Hermes(), Xml(), Llama(), Mistral(), MistralArgs()], ids=lambda form: type(form).__name__)
+@pytest.mark.parametrize(
+    "form", [Hermes(), Xml(), Llama(), Mistral(), MistralArgs()], ids=lambda form: type(form).__name__
+)
 @pytest.mark.parametrize("tags", ["spelled", "added", "special"])
 def test_a_required_call_is_read_back_and_obeys_its_schema(form, tags):
     words, options, names = words_with(tags), GenerationOptions(tools=TOOLS, tool_choice="required"), set()

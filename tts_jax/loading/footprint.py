@@ -1,5 +1,6 @@
 """The memory that a pair needs on each device, from its configs alone."""
 
+import bisect
 import contextlib
 import functools
 import math
@@ -27,6 +28,10 @@ _AUDITED_COPIES = 12
 _LOGIT_COPIES = 6
 _ATTENTION_TILE = 1024
 _MOST_DEVICES = 1024
+# Beside its draft, a round may commit the target's own token and those that a grammar forces.
+_TOKENS_BESIDE_A_DRAFT = 16
+# For the ends of prefixes, sliding-window layers have so many more windows, and a share of the pool's size.
+_SPARE_WINDOWS, _SPARE_WINDOW_SHARE = 2, 1 / 32
 _SHARE_OF_CACHE, _MARGIN = 0.75, 0.08
 
 
@@ -59,6 +64,7 @@ class Budget:
     def __init__(self, pair: Pair, shape: MeshShape, memory: int, in_use: int = 0) -> None:
         self._pair, self.shape, self.memory, self._in_use = pair, shape, memory, in_use
         self._context = pair.target.model.config.context_length
+        self._window = pair.target.model.config.window or 0
         self._mesh = meshes.abstract(shape, pair.target.model.config)
         self._footprints: dict[tuple[int, int], Footprint] = {}
 
@@ -107,7 +113,22 @@ class Budget:
         room = self._room(self.batch_size)
         # The working memory is only an estimate, so pages that no single row needs leave it a margin.
         spare = min(int(_MARGIN * room), max(room - self._context, 0))
-        return min(useful, (room - spare) // PAGE_SIZE * PAGE_SIZE)
+        whole_pages = (room - spare) // PAGE_SIZE
+        if not self._window:
+            return min(useful, whole_pages * PAGE_SIZE)
+        # What the sliding-window layers do not need goes to the others.
+        page, in_windows = self._page_bytes, self._cache(self._pair.target.model, 1, 0, window_pages=1)
+        in_windows -= self._cache(self._pair.target.model, 1, 0)
+        return PAGE_SIZE * bisect.bisect_right(
+            range(1, useful // PAGE_SIZE + 1),
+            whole_pages * page,
+            key=lambda pages: pages * (page - in_windows) + self.window_pages(pages) * in_windows,
+        )
+
+    def window_pages(self, pages: int) -> int:
+        """Those of the target's sliding-window layers beside a pool of `pages`. They never run out first."""
+        rows = self.batch_size // self.shards + _SPARE_WINDOWS
+        return self._window and min(self._held_in_windows(rows) + int(_SPARE_WINDOW_SHARE * pages), pages)
 
     @property
     def longest_row(self) -> int:
@@ -156,9 +177,9 @@ class Budget:
 
     def bytes_per_token(self, tokens: int, nodes: int = 1) -> int:
         """What the busiest device reads for `nodes` tokens, with its share of their experts."""
-        return round(self.estimates.target.bytes_read(nodes)) + self._cache(
-            self._pair.target.model, 1, tokens
-        )
+        seen = pages_for(min(tokens, self._window)) if self._window else None
+        cached = self._cache(self._pair.target.model, 1, tokens, seen)
+        return round(self.estimates.target.bytes_read(nodes)) + cached
 
     @functools.cached_property
     def estimates(self) -> Estimates:
@@ -192,15 +213,30 @@ class Budget:
         )
 
     def _room(self, rows: int) -> int:
-        """The tokens that a pool could hold beside so many rows, in whole pages."""
-        local_rows = rows // sharding.row_shards(self._mesh, rows)
-        page = PAGE_SIZE * sum(
-            each.cache_bytes for each in (self.estimates.target, self.estimates.drafter) if each
-        )
+        """The tokens that a pool could hold in every layer beside so many rows, in whole pages."""
+        local_rows, page = rows // sharding.row_shards(self._mesh, rows), self._page_bytes
         # A recurrent state may have a copy for a prefix, and another while the batch changes size.
         copies = 2 * self._cache(self._pair.target.model, rows, 0) * (rows > 1)
-        others = self.footprint(rows, self._context).total - local_rows * pages_for(self._context) * page
+        whole = self._cache(self._pair.target.model, rows, self._context)
+        needed = self.footprint(rows, self._context)._replace(cache=whole)
+        others = needed.total - local_rows * pages_for(self._context) * page
         return max(int(self.memory - others - copies) // page, 0) * PAGE_SIZE
+
+    @property
+    def _page_bytes(self) -> int:
+        return PAGE_SIZE * sum(x.cache_bytes for x in (self.estimates.target, self.estimates.drafter) if x)
+
+    def _held_in_windows(self, rows: int) -> int:
+        """The most window pages that the rows of a shard hold at once.
+
+        Each may be two rounds ahead of the host, and only one at a time reads a piece of its prompt.
+        """
+        ahead = 2 * (self._longest_draft + _TOKENS_BESIDE_A_DRAFT)
+        return rows * (pages_for(self._window + ahead) + 1) + pages_for(self._pair.device.prefill_chunk)
+
+    @functools.cached_property
+    def _longest_draft(self) -> int:
+        return max(shape.length for shape in self._pair.menu(1).shapes)
 
     def _smaller_pairs(self) -> dict[str, Pair]:
         """By the flag that gives each."""
@@ -227,9 +263,13 @@ class Budget:
         scores = 4 * heads * pair.device.prefill_chunk * min(tokens, _ATTENTION_TILE)
         adapters = local_rows if decoder.learner and decoder.learner.scope == "request" else 1
         copies = _ADAPTER_COPIES + _AUDITED_COPIES * (pair.menu(rows).adapt == "auto")
+        sharing = rows // sharding.row_shards(self._mesh, rows)
+        in_windows = (
+            min(self._held_in_windows(sharing), sharing * pages_for(tokens)) if self._window else None
+        )
         return Footprint(
             weights=weights,
-            cache=self._cache(pair.target.model, rows, tokens),
+            cache=self._cache(pair.target.model, rows, tokens, in_windows),
             drafter=drafter_weights + (self._cache(drafter, rows, tokens) if drafter else 0),
             adaptation=adapter * adapters * copies + decoder.adapts * decoder.stride * logits,
             working=max(_LOGIT_COPIES * logits, 2 * scores + self._prefill_entries(tokens)),
@@ -263,9 +303,9 @@ class Budget:
         width = self._pair.device.prefill_widths(tokens, recurrent > 0)[1]
         return 4 * width * each // math.gcd(self.shape.tensor, config.num_key_value_heads)
 
-    def _cache(self, model: Network[Any], rows: int, tokens: int) -> int:
+    def _cache(self, model: Network[Any], rows: int, tokens: int, window_pages: int | None = None) -> int:
         pools = sharding.row_shards(self._mesh, rows)
-        return self._bytes(model, model.abstract_cache(rows, tokens, self._pair.dtype, pools))
+        return self._bytes(model, model.abstract_cache(rows, tokens, self._pair.dtype, pools, window_pages))
 
     def _bytes(self, model: Network[Any], arrays: Any) -> int:
         return sharding.bytes_per_device(arrays, self._mesh, model.config)

@@ -71,6 +71,6 @@ class Block(NamedTuple):
         distances = jax.lax.cumsum(self.dense.astype(jnp.int32), axis=2, reverse=True) - 1
         return self._replace(starts=starts, dense=self.dense & (distances < window))
 
-    def visible(self, cache: Cache, spec: LayerSpec) -> ops.Visible:
+    def visible(self, cache: Cache, spec: LayerSpec, slot: int = 0) -> ops.Visible:
         *_, starts, ends, dense = self.within(spec.window, spec.window_from_root)
-        return ops.Visible(cache.table, starts, ends, dense if spec.causal else dense | dense.mT)
+        return ops.Visible(cache.table_of(slot), starts, ends, dense if spec.causal else dense | dense.mT)

@@ -4,7 +4,7 @@ A forward pass never writes here. It returns the entries of its block, and only 
 accepted path are committed, so there is nothing to roll back.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,15 @@ from tts_jax import ops
 from tts_jax.core.rows import next_slots, resized, where_rows
 
 PAGE_SIZE = 32
+
+SPARE_PAGE = 0
+"""In an engine's cache it belongs to no row. A table lists it wherever it has no other."""
+
+
+class WindowPages(ops.Pages):
+    """The pool of sliding-window layers in an engine, which is smaller and has a table of its own."""
+
+    __slots__ = ()
 
 
 class Steps(NamedTuple):
@@ -63,15 +72,21 @@ class Cache(NamedTuple):
     Attributes:
         layers: `ops.Pages` or a `Recurrence` for each slot.
         table: Each row's pages.
+        window_table: The same for any `WindowPages`. Only those within a row's window need be right.
     """
 
     layers: tuple[Any, ...]
     table: Int[Array, "B J"]
     lengths: Int[Array, " B"]
+    window_table: Int[Array, "B J"] | None = None
 
     @property
     def recurrences(self) -> dict[int, Recurrence]:
         return {slot: layer for slot, layer in enumerate(self.layers) if isinstance(layer, Recurrence)}
+
+    def table_of(self, slot: int) -> Int[Array, "B J"]:
+        is_windowed = self.window_table is not None and isinstance(self.layers[slot], WindowPages)
+        return cast(Array, self.window_table) if is_windowed else self.table
 
     def blank_entries(self, count: int) -> Entries:
         """Zeros in the shape of the entries of `count` tokens, for a model of attention alone."""
@@ -113,7 +128,7 @@ class Cache(NamedTuple):
         """Keeps at most `lengths` tokens. `recurrences` are the states after them, unless they are none."""
         lengths, layers = jnp.clip(lengths, 0, self.lengths), dict(enumerate(self.layers))
         layers |= where_rows(lengths > 0, recurrences, jax.tree.map(jnp.zeros_like, recurrences))
-        return Cache(tuple(layers.values()), self.table, lengths)
+        return self._replace(layers=tuple(layers.values()), lengths=lengths)
 
     def _store(
         self, entries: Entries, slots: Int[Array, "B N"], chains: Any, counts: Int[Array, " B"]
@@ -121,12 +136,12 @@ class Cache(NamedTuple):
         """Attention's `entries` go to `slots`. Recurrent layers take `counts` steps of their `chains`."""
         advance = jax.vmap(Recurrence.advance, (1, 0, None), 1)
         layers = (
-            ops.write(held, self.table, entries[slot], slots)
+            ops.write(held, self.table_of(slot), entries[slot], slots)
             if isinstance(held, ops.Pages)
             else advance(held, chains[slot], counts)
             for slot, held in enumerate(self.layers)
         )
-        return Cache(tuple(layers), self.table, self.lengths + counts)
+        return self._replace(layers=tuple(layers), lengths=self.lengths + counts)
 
 
 def pages_for(capacity: int) -> int:

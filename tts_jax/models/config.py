@@ -189,6 +189,12 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
         return min(rope.context_length(self.max_position_embeddings) for rope in ropes)
 
     @property
+    def window(self) -> int | None:
+        """The widest of any layer, unless the context never outgrows that."""
+        widest = max(filter(None, self.windows), default=None)
+        return widest if widest and widest < self.context_length else None
+
+    @property
     def weight_block_size(self) -> tuple[int, int] | None:
         """None unless the checkpoint is quantised."""
         return self.quantisation.block if self.quantisation else None

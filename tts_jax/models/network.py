@@ -18,7 +18,7 @@ from jaxtyping import PRNGKeyArray
 from tts_jax import ops
 from tts_jax.errors import CheckpointError
 from tts_jax.models import layout, quantisation, sharding
-from tts_jax.models.cache import PAGE_SIZE, Cache, Recurrence, fixed_table, pages_for
+from tts_jax.models.cache import PAGE_SIZE, Cache, Recurrence, WindowPages, fixed_table, pages_for
 from tts_jax.models.config import ModelConfig
 from tts_jax.models.packing import Packing, fuse, is_stacked
 from tts_jax.models.spec import LayerSpec, slots
@@ -167,7 +167,10 @@ class Network[Module: nnx.Module](abc.ABC):
 
         return {name: abstract(name, x) for name, x in self.shapes.items() if name not in borrowed}
 
-    def abstract_cache(self, batch: int, capacity: int, dtype: DTypeLike, pools: int = 1) -> Cache:
+    def abstract_cache(
+        self, batch: int, capacity: int, dtype: DTypeLike, pools: int = 1, window_pages: int | None = None
+    ) -> Cache:
+        """Sliding-window layers keep the whole text, unless they are given `window_pages` for each pool."""
         config, own, columns = self.config, self.config.deltanet, pages_for(capacity)
         shaped = cast(Any, jax.ShapeDtypeStruct)
 
@@ -177,17 +180,21 @@ class Network[Module: nnx.Module](abc.ABC):
                 recent = (own.num_key_heads, own.conv_kernel_dim - 1, sum(own.widths) // own.num_key_heads)
                 return Recurrence(*(shaped((batch, layers, *x), jnp.float32) for x in (state, recent)))
             page = (config.num_key_value_heads, PAGE_SIZE, config.head_dim)
+            if spec.window and window_pages is not None:
+                return WindowPages(*[shaped((pools, layers, window_pages, *page), dtype)] * 2)
             pool = shaped((pools, layers, batch // pools * columns, *page), dtype)
             return ops.Pages(pool, pool)
 
         layers = tuple(slot(*each) for each in slots(self.layer_specs))
         return Cache(layers, shaped((batch, columns), jnp.int32), shaped((batch,), jnp.int32))
 
-    def empty_cache(self, tensors: Tensors, batch: int, capacity: int) -> Cache:
+    def empty_cache(
+        self, tensors: Tensors, batch: int, capacity: int, window_pages: int | None = None
+    ) -> Cache:
         """In the dtype of the weights, with a pool for each shard of the batch on their mesh."""
         norm = next(tensor for name, tensor in tensors.items() if name.endswith("norm.weight"))
         pools = sharding.row_shards(sharding.mesh_of(norm), batch)
-        abstract = self.abstract_cache(batch, capacity, norm.dtype, pools)
+        abstract = self.abstract_cache(batch, capacity, norm.dtype, pools, window_pages)
         layers = jax.tree.map(lambda x: ops.zeros(x.shape, x.dtype), abstract.layers)
         return Cache(layers, fixed_table(batch, capacity, pools), jnp.zeros(batch, jnp.int32))
 

@@ -85,7 +85,8 @@ def run_layers(
     """
     stream, kinds = block.zero_padding(stream), [layer.spec.rope for layer in layers]
     rotations = {kind: config.rotation(block.positions, kind) for kind in dict.fromkeys(kinds)}
-    visible, depth = [block.visible(cache, layer.spec) for layer in layers], config.num_hidden_layers
+    visible = [block.visible(cache, layer.spec, slot) for slot, layer in enumerate(layers)]
+    depth = config.num_hidden_layers
     inner = sorted(set(taps) - {0, depth})
 
     def apply(carry: tuple[Array, Any], layer: Layer, slot: int, index: Array) -> tuple[Any, Any]:

@@ -65,10 +65,11 @@ def _zeros(like: jax.ShapeDtypeStruct) -> Operation:
 def write(pages: Pages, table: Int[Array, "B J"], entries: KeyValues, slots: Int[Array, "B N"]) -> Pages:
     """Stores every layer's entries at those slots of their rows. A slot outside the table is dropped.
 
-    The other slots of a row must lie within N consecutive ones, in any order.
+    The other slots of a row must lie within N consecutive ones, in any order. The pages keep their type.
     """
     entries = jax.tree.map(lambda x: x.astype(jnp.float32), entries)
-    return _write(pages, table.astype(jnp.int32), entries, slots.astype(jnp.int32), like=pages)
+    plain = Pages(*pages)
+    return type(pages)(*_write(plain, table.astype(jnp.int32), entries, slots.astype(jnp.int32), like=plain))
 
 
 def reference(pages: Pages, table: Int[Array, "B J"], entries: KeyValues, slots: Int[Array, "B N"]) -> Pages:

@@ -17,13 +17,12 @@ from tts_jax.decoding.state import Rounds
 from tts_jax.drafters.base import TrainableDrafter, Weights
 from tts_jax.drafters.none import NoDrafter
 from tts_jax.drafters.tables import Tables
-from tts_jax.models.cache import pages_for
+from tts_jax.models.cache import SPARE_PAGE, pages_for
 from tts_jax.models.network import Tensors
 from tts_jax.planning.plan import Needs, Work
 from tts_jax.serving import steps
 from tts_jax.serving.filters import Filters
 from tts_jax.serving.guidance import SPARE_NODES, Guide
-from tts_jax.serving.pool import SPARE_PAGE
 from tts_jax.serving.programs import Call, Programs
 from tts_jax.serving.request import Request
 from tts_jax.serving.steps import Pools, Rows, Seats, Start
@@ -78,6 +77,7 @@ class Device:
 
     Attributes:
         pages: Those of each pool that rows can use.
+        window_tables: For each pool, the page that holds the sliding-window layers' part of each page.
         lags: Whether the drafter reads apart from the target, and only when it is about to draft.
         adapts_by_row: Whether each row has an adapter of its own, which then goes wherever the row does.
     """
@@ -93,10 +93,11 @@ class Device:
         """If the `shapes` of the weights are known, the first programs compile while they `load`."""
         self.decoder, self.dimensions, self.programs = decoder, dimensions, programs
         self._load, self._shapes = load, shapes
-        self.pages = 0
+        self._has_windows = decoder.target.config.window is not None
         self.lags = isinstance(decoder.drafter, TrainableDrafter) and not decoder.drafter.taps
         self.adapts_by_row = decoder.learner is not None and decoder.learner.scope == "request"
-        self._pools: Pools | None = None
+        self._pools: Pools | None
+        self.resize(0)
         self._prepared: set[tuple[int, Form, Needs]] = set()
 
     @functools.cached_property
@@ -108,9 +109,10 @@ class Device:
         """An empty stripe, which is never used up."""
         return self.empty(self.dimensions.shards)
 
-    def resize(self, pages: int) -> None:
+    def resize(self, pages: int, window_pages: int = 0) -> None:
         """Drops the pools. New ones are made when they are first needed, so there are never two sets."""
-        self.pages, self._pools = pages, None
+        self.pages, self._window_pages, self._pools = pages, window_pages, None
+        self.window_tables = np.full((self.dimensions.shards, pages + 1), SPARE_PAGE, np.int32)
 
     def allocate(self) -> None:
         jax.block_until_ready((self._made_pools(), self.blank))
@@ -136,7 +138,8 @@ class Device:
         own = self.dimensions
         return Seats(
             occupied=np.array([each is not None for each in requests]),
-            table=self.table([()] * len(requests)),
+            table=(table := self.table([()] * len(requests))),
+            window_table=self.in_windows(table),
             prompt_lengths=np.array([len(each.tokens) if each else 0 for each in requests], np.int32),
             key_data=np.array([each.key_data if each else (0, 0) for each in requests], np.uint32),
             sampling=filters.sampling(requests, own.end_tokens, own.suppressed) if filters else None,
@@ -147,6 +150,13 @@ class Device:
         for row, own in zip(table, pages, strict=True):
             row[: len(own)] = own
         return table
+
+    def in_windows(self, pages: Int[np.ndarray, "B ..."]) -> Int[np.ndarray, "B ..."] | None:
+        """The window pages of some rows' pages, if the target has a window."""
+        if not self._has_windows:
+            return None
+        by_pool = pages.reshape(self.dimensions.shards, -1)
+        return np.take_along_axis(self.window_tables, by_pool, axis=1).reshape(pages.shape)
 
     def empty(self, size: int) -> Rows:
         return self.programs.run(self._empty(self.weights, size))
@@ -237,6 +247,7 @@ class Device:
         pools = prepare(self._empty_pools(weights))
         stripe, rows = (prepare(self._empty(weights, size)) for size in (shards, form.size))
         start = Start(np.zeros(capacity, np.int32), *np.zeros(2, np.int32), *np.zeros((2, shards), np.int32))
+        start = start._replace(in_windows=(self.in_windows(np.zeros(shards, np.int32)),) * 2)
         prepare(Call(steps.begin, (pools, stripe, start)))
         prepare(Call(steps.put, (rows, stripe, np.int32(0))))
         for each in (rows, stripe):
@@ -285,10 +296,16 @@ class Device:
         return self._pools
 
     def _on(self, rows: Rows, seats: Seats) -> tuple[Any, ...]:
-        return self.weights, self._made_pools(), rows, seats
+        return (
+            self.weights,
+            self._made_pools(),
+            rows,
+            seats._replace(window_table=self.in_windows(seats.table)),
+        )
 
     def _empty_pools(self, weights: Weights) -> Call:
         sizes = {"shards": self.dimensions.shards, "pages": self.pages + 1}
+        sizes |= {"window_pages": self._window_pages + 1} if self._has_windows else {}
         return Call(steps.empty_pools, (weights,), {"decoder": self._decoder_with(False), **sizes})
 
     def _empty(self, weights: Weights, size: int) -> Call:

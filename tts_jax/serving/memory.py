@@ -9,6 +9,7 @@ from tts_jax.serving.device import Device
 from tts_jax.serving.pool import Match, Pool
 from tts_jax.serving.row import Row
 from tts_jax.serving.submission import Job
+from tts_jax.serving.windows import Windows
 from tts_jax.verify import RuleWithMemory
 
 _FEWEST_TOKENS = 8192
@@ -38,9 +39,15 @@ class Memory:
     def resize(self, pages: int) -> None:
         """Drops every row and every prefix."""
         rows = self._budget.batch_size // self._budget.shards
-        self._pools = [Pool(pages, self._remembered_tokens, max(rows, 2)) for _ in range(self._budget.shards)]
+        window, remembered = self._device.decoder.target.config.window, self._remembered_tokens
+        self._device.resize(pages, size := self._budget.window_pages(pages))
+        self._pools = [
+            Pool(
+                pages, remembered, max(rows, 2), Windows(window, table, size, remembered) if window else None
+            )
+            for table in self._device.window_tables
+        ]
         self.rows: list[Row] = []
-        self._device.resize(pages)
 
     def expect(self, tokens: float) -> None:
         """Enlarges the pools if rows may come to hold more than they can. There must be no rows."""
@@ -79,6 +86,7 @@ class Memory:
         if row.lacks(row.length + tokens) > row.pool.available:
             return next(each for each in reversed(self.rows) if each.pool is row.pool)
         row.grow(row.length + tokens)
+        row.slide(tokens)
         return None
 
     def release(self, row: Row, is_level: bool = False) -> None:

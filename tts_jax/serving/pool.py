@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from tts_jax.models.cache import PAGE_SIZE, pages_for
+from tts_jax.models.cache import PAGE_SIZE, SPARE_PAGE, pages_for
+from tts_jax.serving.windows import Windows
 from tts_jax.text.tokenizer import shared_prefix
-
-SPARE_PAGE = 0
-"""Belongs to no row. A table lists it wherever it has no other."""
 
 _MOST_PREFIXES = 256
 
@@ -46,9 +44,13 @@ class Pool:
 
     Attributes:
         size: The pages that rows can use.
+        windows: The pages of a target's sliding-window layers, if it has any.
     """
 
-    def __init__(self, size: int, remembered_tokens: int, most_snapshots: int) -> None:
+    def __init__(
+        self, size: int, remembered_tokens: int, most_snapshots: int, windows: Windows | None = None
+    ) -> None:
+        self.windows = windows
         self.size, self._most_idle, self._most_snapshots = size, pages_for(remembered_tokens), most_snapshots
         self._rows, self._keepers = np.zeros((2, size + 1), np.int32)
         self._rows[SPARE_PAGE] = 1
@@ -75,6 +77,8 @@ class Pool:
         """Holds so many more pages, which must be `available`. Low ones go first, so few are ever touched."""
         while (short := count - len(free := np.flatnonzero(self._rows + self._keepers == 0))) > 0:
             self._shorten(self._prefixes[0], short)
+        if self.windows:
+            self.windows.drop(self._rows + self._keepers == 0)
         self.hold(pages := free[:count].tolist())
         return pages
 
@@ -85,10 +89,9 @@ class Pool:
             if prefix.scope == scope:
                 shared = shared_prefix(prefix.tokens, tokens[:-1])
                 shares = max(shares, shared)
-                if shared - 1 >= max(best.length, 1) and (
-                    not prefix.snapshot or shared == len(prefix.tokens)
-                ):
-                    best = Match(prefix, shared - 1)
+                length = self.windows.usable(prefix.pages, max(shared - 1, 0)) if self.windows else shared - 1
+                if length >= max(best.length, 1) and (not prefix.snapshot or shared == len(prefix.tokens)):
+                    best = Match(prefix, length)
         if best.prefix:
             self._prefixes.remove(best.prefix)
             self._prefixes.append(best.prefix)

@@ -8,11 +8,12 @@ from jaxtyping import Array, Float
 
 from tts_jax.adapt.learner import Adapter
 from tts_jax.core.tree import NO_TOKEN
-from tts_jax.models.cache import PAGE_SIZE, pages_for
+from tts_jax.models.cache import PAGE_SIZE, SPARE_PAGE, pages_for
 from tts_jax.serving.device import Device
-from tts_jax.serving.pool import SPARE_PAGE, Match, Pool, Prefix
+from tts_jax.serving.pool import Match, Pool, Prefix
 from tts_jax.serving.steps import Rows, Seats, Start
 from tts_jax.serving.submission import Job
+from tts_jax.serving.windows import Window
 
 # A shorter start that two prompts share is not worth a copy of a recurrent model's state.
 _SHORTEST_BRANCH = 64
@@ -41,15 +42,19 @@ class Row:
         matched = list(prefix.pages[: pages_for(length)]) if prefix else []
         self.pages = matched[: length // PAGE_SIZE]
         pool.hold(self.pages)
-        self.grow(len(text))
         source, copy = np.full((2, device.dimensions.shards), SPARE_PAGE, np.int32)
-        if length % PAGE_SIZE:
-            # Even if the pool has just given that page away, nothing has been written to it yet.
-            source[job.shard], copy[job.shard] = matched[-1], self.pages[len(matched) - 1]
+        # Even if the pool gives that page away now, nothing is written to it before it is copied.
+        source[job.shard] = matched[-1] if length % PAGE_SIZE else SPARE_PAGE
+        window_source = device.in_windows(source)
+        self._window = pool.windows and Window(pool.windows, marks=(shares, len(text)))
+        self.grow(len(text))
+        self.slide(0)
+        copy[job.shard] = self.pages[len(matched) - 1] if length % PAGE_SIZE else SPARE_PAGE
 
         like = prefix.snapshot if prefix and prefix.snapshot else device.blank
         lengths = np.int32(length), np.int32(length - self.unread)
-        start = Start(np.pad(text, (0, device.dimensions.capacity - len(text))), *lengths, source, copy)
+        padded = np.pad(text, (0, device.dimensions.capacity - len(text)))
+        start = Start(padded, *lengths, source, copy, (window_source, device.in_windows(copy)))
         self.stripe: Rows | None = device.begin(
             like._replace(adapter=job.adapter or device.blank.adapter), start
         )
@@ -62,6 +67,13 @@ class Row:
         if count := self.lacks(length):
             self.pages += self.pool.take(count)
 
+    def slide(self, tokens: int) -> None:
+        """Moves its window on, to have room for so many more tokens. It must have their pages."""
+        if self._window:
+            # The device may be ahead of the host's text, but never behind it once the prompt has been read.
+            known = min(self.length, self.job.length)
+            self._window.slide(self.pages, max(known - 1, self.reused), self.length + tokens)
+
     def read(self, adapter: Adapter | bool) -> int:
         """Has the target read one more piece of the text. Returns its tokens."""
         assert self.stripe is not None
@@ -69,10 +81,12 @@ class Row:
         end = min([len(text), *(mark for mark in self._marks if mark > self.length)])
         width = width_for(end - self.length, *self._device.dimensions.widths)
         piece = text[self.length : end][:width]
+        self.slide(len(piece))
         self.stripe, hidden = self._device.prefill(self.stripe, self._seats, adapter, piece, width)
         # The last token that a row has is read with the next piece.
         first = max(self.length, self.reused + 1)
         self.length += len(piece)
+        self.slide(0)
         self._score(hidden, first)
         self.unread += len(piece) * self._device.lags
         return len(piece)
@@ -96,6 +110,8 @@ class Row:
         self.job.adapter = self.stripe.adapter
         if is_level or not self._is_recurrent:
             self._offer(min(self.length, len(self.job.text)), self.stripe if self._is_recurrent else None)
+        if self._window:
+            self._window.close(self.pages, self.job.length)
         self.pool.release(self.pages)
 
     def _score(self, hidden: Float[Array, "W H"], first: int) -> None:

@@ -26,7 +26,7 @@ from tts_jax.decoding import logprobs
 from tts_jax.decoding.decoder import Decoder
 from tts_jax.decoding.state import Rounds, State, Status
 from tts_jax.drafters.base import Proposal, Weights
-from tts_jax.models.cache import PAGE_SIZE, Cache
+from tts_jax.models.cache import PAGE_SIZE, Cache, WindowPages
 from tts_jax.models.language_model import LanguageModel
 from tts_jax.models.network import Tensors
 
@@ -46,12 +46,14 @@ class Seats(NamedTuple):
     prompt_lengths: Int[ArrayLike, " B"]
     key_data: UInt32[np.ndarray, "B 2"]
     sampling: Sampling | None
+    window_table: Int[np.ndarray, "B J"] | None = None
 
 
 class Start(NamedTuple):
     """A text whose first `length` entries are in the cache, and `drafted` of them in the drafter's.
 
     The last of those pages is shared only in part, so each pool copies one page from `source` to `copy`.
+    `in_windows` has the same two for any `WindowPages`.
     """
 
     tokens: Int[ArrayLike, " T"]
@@ -59,11 +61,15 @@ class Start(NamedTuple):
     drafted: Int[ArrayLike, ""]
     source: Int[ArrayLike, " S"]
     copy: Int[ArrayLike, " S"]
+    in_windows: tuple[Int[ArrayLike, " S"] | None, ...] = (None, None)
 
 
-@functools.partial(jax.jit, static_argnames=("decoder", "shards", "pages"))
-def empty_pools(weights: Weights, *, decoder: Decoder, shards: int, pages: int) -> Pools:
-    return _split(_empty(weights, decoder, shards, pages * PAGE_SIZE))[0]
+@functools.partial(jax.jit, static_argnames=("decoder", "shards", "pages", "window_pages"))
+def empty_pools(
+    weights: Weights, *, decoder: Decoder, shards: int, pages: int, window_pages: int | None = None
+) -> Pools:
+    cache = decoder.target.empty_cache(weights.target, shards, pages * PAGE_SIZE, window_pages)
+    return _split(_empty(weights, decoder, shards, pages * PAGE_SIZE)._replace(cache=cache))[0]
 
 
 @functools.partial(jax.jit, static_argnames=("decoder", "size", "capacity"))
@@ -79,9 +85,10 @@ def begin(pools: Pools, like: Rows, start: Start) -> tuple[Pools, Rows]:
     slots = jnp.tile(jnp.arange(PAGE_SIZE), (shards, 1))
 
     def copy_page(pool: ops.Pages) -> ops.Pages:
-        pages = (jax.vmap(lambda held, page: held[:, page])(each, start.source) for each in pool)
+        source, copy = start.in_windows if isinstance(pool, WindowPages) else (start.source, start.copy)
+        pages = (jax.vmap(lambda held, page: held[:, page])(each, source) for each in pool)
         entries = ops.KeyValues(*(each.transpose(1, 0, 3, 2, 4) for each in pages))
-        return ops.write(pool, jnp.asarray(start.copy)[:, None], entries, slots)
+        return ops.write(pool, jnp.asarray(copy)[:, None], entries, slots)
 
     stripe = like._replace(
         status=jnp.full_like(like.status, Status.IDLE),
@@ -257,6 +264,7 @@ def _join(pools: Pools, rows: Rows, seats: Seats, served: Tensors | None = None)
     return state._replace(
         keys=jax.random.wrap_key_data(jnp.asarray(seats.key_data), impl="threefry2x32"),
         sampling=cast(Sampling, seats.sampling),
+        cache=state.cache._replace(window_table=jax.tree.map(jnp.asarray, seats.window_table)),
         status=unless_empty(state.status, Status.IDLE),
         transcript=Transcript(tokens, unless_empty(lengths), jnp.asarray(seats.prompt_lengths)),
         adapter=state.adapter if served is None else Adapter({}, served, ()),
@@ -266,7 +274,7 @@ def _join(pools: Pools, rows: Rows, seats: Seats, served: Tensors | None = None)
 def _split(state: State) -> tuple[Pools, Rows]:
     nothing: Any = None
     own = state.adapter if state.adapter and state.adapter.parameters else None
-    state = _map_caches(lambda cache: cache._replace(table=nothing), state)
+    state = _map_caches(lambda cache: cache._replace(table=nothing, window_table=None), state)
     state = state._replace(keys=nothing, sampling=nothing)
     tables, state = state.tables, state._replace(tables=None)
     return (
