@@ -23,7 +23,7 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, logits: Float[Array, "... V"]) -> Self:
-        kept, tokens = ops.largest(jax.nn.softmax(logits), KEPT_TOKENS)
+        kept, tokens = ops.largest(ops.softmax(logits, 1), KEPT_TOKENS)
         remainder = 1 - kept.sum(-1, keepdims=True)
         remainder = jnp.where(remainder > _SMALLEST_REMAINDER, remainder, 0)
         return cls(tokens, jnp.concatenate([kept, remainder], axis=-1))

@@ -1,23 +1,26 @@
 """A whole run of distillation, within a budget of time."""
 
 import hashlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from tts_jax.adapt.learner import Adapter, fresh_adapter
 from tts_jax.api import Engine
 from tts_jax.distill import students, texts, workspace
+from tts_jax.distill.answers import Writer
+from tts_jax.distill.labels import LabelStore, Teacher
+from tts_jax.distill.lessons import Lesson, Lessons
 from tts_jax.distill.texts import Text
-from tts_jax.distill.training import Lesson, Trainer
+from tts_jax.distill.training import Trainer
 from tts_jax.drafters.base import Weights
 from tts_jax.drafters.kinds import drafter_for, recognise
-from tts_jax.errors import InputError, NumericalError
+from tts_jax.errors import InputError, NumericalError, validated
 from tts_jax.jobs import version1
 from tts_jax.loading import hardware
 from tts_jax.loading.checkpoint import Checkpoint
@@ -25,10 +28,11 @@ from tts_jax.loading.export import as_published, write_checkpoint
 from tts_jax.options import DistillOptions, EngineOptions
 from tts_jax.system.progress import Progress
 
-_SHARE_FOR_ANSWERS = 1 / 3
+_SHARE_FOR_ANSWERS = 1 / 2
+_TEXTS_IN_A_FILE = 64
 _WARM_UP = 0.04
 _SAVES = 10
-_MOST_HELD_OUT = 8
+_TUNED = {"draft_length", "draft_vocabulary", "roots", "batch_size"}
 
 # A drafter that is cut from a model has less to learn, and more to lose.
 _LEARNING_RATES = {"dflash": 6e-4, "eagle3": 6e-4, "pard": 1e-4, "model": 1e-4}
@@ -54,8 +58,9 @@ class Distillation:
     """It checks all that it can before it touches any weights, or writes any file."""
 
     def __init__(
-        self, options: DistillOptions, progress: Progress, report: Callable[[Report], None], started: float
+        self, options: DistillOptions, progress: Progress, report: Callable[[Report | str], None], started: float
     ) -> None:
+        options = _as_begun(options)
         self._options, self._progress, self._report = options, progress, report
         self._deadline = started + 60 * options.minutes
         self._workspace = workspace.Workspace(options.output, _identity(options), options.resume)
@@ -72,9 +77,12 @@ class Distillation:
         )
         if options.base:
             self._engine.tokenizer.require_same_tokens(self._base.name, self._base.tokenizer_file())
-        recognise(students.student_config(options, self._target, self._base, mask=0))
+        student = recognise(students.student_config(options, self._target, self._base, mask=0))
+        target = self._target.language_model
+        self._teacher = Teacher(target, drafter_for(target, student).taps)
 
-        self._given, self._requests = None, None
+        self._given: list[Text] = []
+        self._writer = None
         read = version1.reader(self._workspace.version)
         if options.texts and options.texts.is_dir():
             self._given = workspace.texts_of(
@@ -84,12 +92,19 @@ class Distillation:
             self._given = texts.from_records(self._engine, read(options.texts, "text"), options.length)
         elif options.prompts:
             records = read(options.prompts, options.prompt_field)
-            self._requests = texts.requests_for(self._engine, records, options)
-        if self._given is not None and len(self._given) < 2:
+            requests = texts.requests_for(self._engine, records, options)
+            self._writer = Writer(self._engine, requests, options)
+            if left_out := len(records) - len(requests):
+                report(f"Left out {left_out} of {len(records)} prompts for filling --length {options.length}")
+        else:
+            self._writer = Writer(self._engine, None, options)
+        if options.texts and len(self._given) < 2:
             raise InputError(f"{options.texts} holds too little text to train on some and to hold some out")
 
     def run(self) -> None:
-        options, corpus = self._options, self._gather_texts()
+        options, version = self._options, self._workspace.version
+        store = LabelStore(self._teacher, self._engine.weights.target, options.length, options.kept_gib * 2**30)
+        corpus = self._gather_texts(store)
         # Of the tokens that the texts use least, the last is the likeliest to be reserved.
         vocabulary = min(each.model.config.vocab_size for each in (self._target, self._base))
         uses = np.bincount(np.concatenate([text.tokens for text in corpus]), minlength=vocabulary)[
@@ -99,7 +114,7 @@ class Distillation:
             options, self._target, self._base, int(vocabulary - 1 - uses[::-1].argmin())
         )
 
-        if self._workspace.version > 1:
+        if version > 1:
             config = students.fitted(config, self._base)
 
         student, target = recognise(config), self._target.language_model
@@ -109,51 +124,48 @@ class Distillation:
         }
         hardware.require_memory(needs, "choose fewer layers or a smaller model")
         base = self._base.tensors(self._engine.dtype, self._progress, self._engine.mesh)
-        trainer = Trainer(target, drafter_for(target, student), options.draft_length)
-        longest = np.argsort([-len(text.tokens) for text in corpus], kind="stable")[:1]
-        sizes = trainer.feature_sizes(self._engine.weights.target, self._lesson(corpus, longest, 0))
+        trainer = Trainer(drafter_for(target, student), options.draft_length, version)
+        lessons = Lessons(corpus, store, options, version)
         start = students.starting_tensors(
-            student, self._base.model, base, [text.tokens for text in corpus], sizes, options.seed
+            student, self._base.model, base, [text.tokens for text in corpus], lessons.feature_sizes(), options.seed
         )
         weights = Weights(self._engine.weights.target, start)
 
-        adapter = self._train(trainer, weights, corpus)
+        adapter = self._train(trainer, weights, lessons)
         trained = as_published(student, trainer.learner.attach(weights, adapter.served).drafter_tensors)
         words = [] if trainer.drafter.taps else self._base.source.text_files()
         if options.kind in _WINDOWED and not options.base:
             config["drafter_window"] = window = 3 * options.length // 4
-            if options.kind == "dflash" and self._workspace.version > 1:
+            if options.kind == "dflash" and version > 1:
                 config |= students.sliding(window, student.config.num_hidden_layers)
         with workspace.publishing(options.output) as folder:
             write_checkpoint(folder, {**config, "dtype": self._engine.dtype}, trained, words)
 
-    def _gather_texts(self) -> list[Text]:
+    def _gather_texts(self, store: LabelStore) -> list[Text]:
         options, stored = self._options, self._workspace
         checkpoints = {options.model: self._target, options.base or options.model: self._base}
         stored.create({name: each.identity for name, each in checkpoints.items()})
-        if self._given is not None:
+        if self._writer is None:
             return self._given
         corpus = stored.read_texts()
         if not stored.has_checkpoint():
             now = time.monotonic()
             budget = max(_SHARE_FOR_ANSWERS * (self._deadline - now), 1e-3)
             with self._progress("Generating texts to train on") as advance:
-                for batch in texts.answers(self._engine, self._requests, options, len(corpus), now + budget):
-                    stored.add_texts(batch)
-                    corpus += batch
+                written = self._writer.write(self._teacher, len(corpus), now + budget)
+                while group := list(itertools.islice(written, _TEXTS_IN_A_FILE)):
+                    for text, labels in group:
+                        store.keep(text.tokens, labels)
+                        corpus.append(text)
+                    stored.add_texts(corpus[-len(group) :])
                     before, now = now, time.monotonic()
                     advance((now - before) / budget)
+        self._report(f"Training on {len(corpus):,} texts of {sum(len(x.tokens) for x in corpus):,} tokens in all")
         return corpus
 
-    def _train(self, trainer: Trainer, weights: Weights, corpus: Sequence[Text]) -> Adapter:
+    def _train(self, trainer: Trainer, weights: Weights, lessons: Lessons) -> Adapter:
         """The learning rate follows the share of the time, or of the steps, that has been used."""
-        options = self._options
-        order = np.random.default_rng(options.seed).permutation(len(corpus))
-        held_out, taught = np.split(order, [min(max(len(corpus) // 20, 1), _MOST_HELD_OUT)])
-        exam = [
-            self._lesson(corpus, held_out, step) for step in range(-(-_MOST_HELD_OUT // options.batch_size))
-        ]
-
+        options, exam = self._options, lessons.held_out()
         adapter = fresh_adapter(weights, learner=trainer.learner, batch=1)
         adapter, steps, done = self._workspace.restore(
             workspace.TrainingState(adapter, 0, 0.0), trainer.drafter.packing
@@ -167,7 +179,7 @@ class Distillation:
                 started = time.monotonic()
                 rate = peak * min(max(done, 1e-3) / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
                 adapter, loss = trainer.step(
-                    weights, adapter, self._lesson(corpus, taught, steps), np.float32(rate)
+                    weights, adapter, lessons.taught(steps), np.float32(rate)
                 )
                 losses.append(float(loss))
                 steps, spent = steps + 1, time.monotonic() - started
@@ -198,19 +210,17 @@ class Distillation:
         lengths = [trainer.acceptance_length(weights, adapter, lesson) for lesson in exam]
         self._report(report._replace(acceptance_length=float(np.mean(lengths))))
 
-    def _lesson(self, corpus: Sequence[Text], pool: np.ndarray, step: int) -> Lesson:
-        options, rng = self._options, np.random.default_rng([self._options.seed, step])
-        chosen = [corpus[place] for place in rng.choice(pool, options.batch_size)]
-        tokens = [[*text.tokens, *[0] * (options.length - len(text.tokens))] for text in chosen]
-        roots = [rng.integers(text.prompt_tokens - 1, len(text.tokens), options.roots) for text in chosen]
-        return Lesson(
-            *(jnp.array(x, np.int32) for x in (tokens, [len(text.tokens) for text in chosen], roots))
-        )
+
+def _as_begun(options: DistillOptions) -> DistillOptions:
+    """A resumed run keeps the defaults that it began with."""
+    earlier = workspace.settings_of(options.output) if options.resume else {}
+    unset = earlier.keys() & _TUNED - options.model_fields_set
+    return validated(DistillOptions, options.model_dump() | {key: earlier[key] for key in unset})
 
 
 def _identity(options: DistillOptions) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues."""
-    settings = options.model_dump(mode="json", exclude={"output", "minutes", "resume", "prompts", "texts"})
+    settings = options.model_dump(mode="json", exclude={"output", "minutes", "resume", "prompts", "texts", "kept_gib"})
     source: Path | None = options.prompts or options.texts
     if source and source.is_file():
         return settings | {"input": hashlib.sha256(source.read_bytes()).hexdigest()[:16]}

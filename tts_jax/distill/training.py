@@ -1,36 +1,26 @@
-"""One step of distillation: the target reads whole texts, and the drafter drafts from many places in them."""
+"""One step of distillation, and the estimate of what it has gained."""
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from tts_jax.adapt import losses
-from tts_jax.adapt.learner import Adapter, Examples, Learner, Replay
+from tts_jax.adapt.learner import Adapter, Examples, Learner
+from tts_jax.adapt.losses import Summary
 from tts_jax.adapt.parameters import FullWeights
 from tts_jax.core.rows import gather_rows
-from tts_jax.core.transcript import Transcript
-from tts_jax.core.tree import Tree
-from tts_jax.drafters.base import Observation, Weights, over
-from tts_jax.drafters.neural import NeuralDrafter, Record
-from tts_jax.models.block import Block
-from tts_jax.models.language_model import LanguageModel
-from tts_jax.models.layers import in_target_vocabulary
+from tts_jax.distill import passes
+from tts_jax.distill.lessons import Lesson
+from tts_jax.drafters.base import Weights
+from tts_jax.drafters.feedback import FeedbackDrafter
+from tts_jax.drafters.model import ModelDrafter
+from tts_jax.drafters.neural import NeuralDrafter
 from tts_jax.models.network import Tensors
 from tts_jax.models.packing import Packing
-from tts_jax.models.transformer import Reading
-
-
-class Lesson(NamedTuple):
-    """Texts padded on the right, and the positions in each that drafts are rooted at."""
-
-    tokens: Int[Array, "B T"]
-    lengths: Int[Array, " B"]
-    roots: Int[Array, "B S"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,89 +54,57 @@ def _optimizer(learning_rate: float) -> optax.GradientTransformation:
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    target: LanguageModel
+    """Trains `drafter` to draft `draft_length` tokens. `version` is that of the run's folder."""
+
     drafter: NeuralDrafter
     draft_length: int
+    version: int
 
     @functools.cached_property
     def learner(self) -> Learner:
-        return Learner(optax.inject_hyperparams(_optimizer)(learning_rate=0.0), _Student()).for_drafter(
-            self.drafter
-        )
+        optimizer = optax.inject_hyperparams(_optimizer)(learning_rate=0.0)
+        return Learner(optimizer, _Student()).for_drafter(self.drafter)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnames="adapter")
     def step(
         self, weights: Weights, adapter: Adapter, lesson: Lesson, learning_rate: Float[Array, ""]
     ) -> tuple[Adapter, Float[Array, ""]]:
         """Returns the mean loss too."""
+        drafter = self.drafter
+        if isinstance(drafter, FeedbackDrafter):
+            drafts = passes.unrolled(drafter, lesson, self.draft_length)
+        elif isinstance(drafter, ModelDrafter) and self.version > 1:
+            drafts = passes.next_tokens(drafter, lesson)
+        else:
+            drafts = passes.from_roots(drafter, lesson, self.draft_length)
+
+        target = jax.tree.map(lambda x: gather_rows(x, drafts.places), lesson.labels.target)
+        target, share = _draftable(target, self.drafter, weights.drafter_tensors)
+        importance = jnp.where(drafts.taught, share * drafter.depth_decay**drafts.depths, 0)
+        examples = jax.tree.map(
+            lambda x: x.swapaxes(0, 1), Examples(None, target, None, importance, drafts.taught)
+        )
         optimizer = optax.tree.set(adapter.optimizer, learning_rate=jnp.full(1, learning_rate))
         adapter, info = self.learner.update(
-            adapter._replace(optimizer=optimizer), weights, *self._set(weights, lesson)
+            adapter._replace(optimizer=optimizer), weights, examples, lambda adapted, _: drafts.logits(adapted)
         )
         return adapter, info.loss.mean()
 
     @functools.partial(jax.jit, static_argnums=0)
     def acceptance_length(self, weights: Weights, adapter: Adapter, lesson: Lesson) -> Float[Array, ""]:
         """An estimate for one draft at temperature 1, from Σ min(p, q) along the true text."""
-        examples, replay = self._set(weights, lesson, within_vocabulary=False)
-        examples = jax.tree.map(lambda x: x.swapaxes(0, 1), examples)
-        logits = replay(self.learner.attach(weights, adapter.served), examples.record)
-        chances = jnp.where(examples.on_path, losses.overlap(examples.target, logits), 0)
-        return 1 + chances.cumprod(-1).sum(-1).mean()
+        drafts = passes.from_roots(self.drafter, lesson, self.draft_length)
+        target = jax.tree.map(lambda x: gather_rows(x, drafts.places), lesson.labels.target)
+        overlap = losses.overlap(target, drafts.logits(self.learner.attach(weights, adapter.served)))
+        return 1 + jnp.where(drafts.taught, overlap, 0).cumprod(-1).sum(-1).mean()
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def feature_sizes(self, target_tensors: Tensors, lesson: Lesson) -> Float[Array, " F"]:
-        """Each channel's root mean square. The first position is left out, as it dwarfs the others."""
-        places = jnp.arange(lesson.tokens.shape[1])
-        counted = (places > 0) & (places < lesson.lengths[:, None])
-        features = self._read(target_tensors, lesson).features
-        return jnp.sqrt(jnp.square(features).mean((0, 1), where=counted[..., None]) + 1e-12)
 
-    def _read(self, target_tensors: Tensors, lesson: Lesson) -> Reading:
-        cache = self.target.empty_cache(target_tensors, len(lesson.tokens), 1)
-        block = Block.from_text(lesson.tokens, cache, lesson.lengths)
-        return self.target.bind(target_tensors).read(block, cache, self.drafter.taps)
-
-    def _set(
-        self, weights: Weights, lesson: Lesson, within_vocabulary: bool = True
-    ) -> tuple[Examples, Replay]:
-        """Each root's true continuation as a draft, and the drafter's pass over all of them."""
-        tokens, lengths, roots = lesson
-        batch, width = tokens.shape
-        reading = self._read(weights.target, lesson)
-        logits = self.target.bind(weights.target).logits(reading.hidden)
-        if within_vocabulary:
-            logits = jnp.where(self._draftable(weights), logits, -jnp.inf)
-
-        depths = jnp.arange(self.draft_length + 1)
-        places = roots[..., None] + depths
-        valid = places < lengths[:, None, None]
-        parents = jnp.broadcast_to(jnp.maximum(depths - 1, 0), places.shape)
-        chains = Tree(gather_rows(tokens, places), parents, valid, routes=None, depth=self.draft_length)
-        before_root = jnp.where(roots[..., None] > 0, gather_rows(reading.features, roots - 1), 0)
-        taught = valid & (depths < self.draft_length)
-        examples = Examples(
-            record=Record(chains, roots, before_root),
-            target=jax.tree.map(lambda x: gather_rows(x, places), losses.Summary.of(logits)),
-            drafted=None,
-            importance=jnp.where(taught, self.drafter.depth_decay**depths, 0),
-            on_path=taught,
-        )
-
-        # The drafter reads the text inside the gradient, so that what it caches is trained too.
-        def replay(adapted: Weights, records: Record) -> Float[Array, "B S N V"]:
-            transcript, seen = (
-                Transcript(tokens, lengths, lengths),
-                Observation(reading.features, 0 * lengths, lengths - 1),
-            )
-            # Without the barrier, XLA spends seconds folding attention over a cache of zeros.
-            empty = jax.lax.optimization_barrier(self.drafter.empty(adapted, batch, width))
-            state = self.drafter.observe(adapted, empty, transcript, seen)
-            return self.drafter.replay(adapted, state, records)
-
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), examples), replay
-
-    def _draftable(self, weights: Weights) -> Bool[Array, " V"]:
-        vocabulary, offsets = self.target.config.vocab_size, weights.drafter_tensors.get("d2t")
-        logits = jnp.zeros(self.drafter.model.config.vocab_size if offsets is None else len(offsets))
-        return over(vocabulary, in_target_vocabulary(logits, offsets, vocabulary)) == 0
+def _draftable(target: Summary, drafter: NeuralDrafter, tensors: Tensors) -> tuple[Summary, Float[Array, "..."]]:
+    """The target's distribution within the drafter's vocabulary, and the probability that lies there."""
+    size, columns = drafter.model.config.vocab_size, target.tokens
+    if (offsets := tensors.get("d2t")) is not None:
+        own = jnp.arange(len(offsets))
+        columns, size = jnp.full(size, len(own)).at[own + offsets].set(own)[columns], len(own)
+    probs = jnp.where(jnp.insert(columns < size, columns.shape[-1], True, axis=-1), target.probs, 0)
+    share = probs.sum(-1)
+    return Summary(columns, probs / jnp.where(share > 0, share, 1)[..., None]), share

@@ -42,18 +42,16 @@ class Workspace:
         self._folder = output / "training"
         self._settings, self.version = settings, FORMAT_VERSION
         self.identities: dict[str, str] = {}
-        stored = self._folder / "settings.json"
         if not os.path.lexists(output):
             return
         if not resume:
             raise InputError(
                 f"{output} exists already; add --resume to go on with it, or choose another name"
             )
-        if not stored.exists():
+        if not (earlier := settings_of(output)):
             if any(path.is_file() and path.suffix != ".partial" for path in output.rglob("*")):
                 raise InputError(f"{output} was not written by distill, so it cannot be resumed")
             return
-        earlier = _read(stored)
         self.version, self.identities = earlier.get("format_version"), earlier.get("identities", {})
         if self.version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
@@ -106,9 +104,15 @@ class Workspace:
         return ocp.CheckpointManager((self._folder / "checkpoints").resolve(), options=options)
 
 
+def settings_of(output: Path) -> dict[str, Any]:
+    """Those that a run was begun with, if one was."""
+    stored = output / "training" / "settings.json"
+    return _read(stored) if stored.exists() else {}
+
+
 def texts_of(output: Path, vocabulary: int, length: int) -> list[Text]:
     """The texts that another run generated."""
-    if not (output / "training" / "settings.json").exists():
+    if not settings_of(output):
         raise InputError(f"{output} is a folder that distill did not write")
     texts = _read_texts(output / "training")
     if any(len(text.tokens) > length or max(text.tokens) >= vocabulary for text in texts):

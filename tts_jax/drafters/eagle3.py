@@ -97,8 +97,11 @@ class Eagle3(nnx.Module):
         return output, jax.tree.map(lambda x: x[None], (fresh,))
 
     def logits(self, output: Float[Array, "B N H"]) -> Float[Array, "B N V"]:
-        logits = self.lm_head(self.norm(output) if self.own.norm_before_head else output)
-        return in_target_vocabulary(logits, self.d2t, self.config.vocab_size)
+        return in_target_vocabulary(self.own_logits(output), self.d2t, self.config.vocab_size)
+
+    def own_logits(self, output: Float[Array, "B N H"]) -> Float[Array, "B N W"]:
+        """Over the draft vocabulary."""
+        return self.lm_head(self.norm(output) if self.own.norm_before_head else output)
 
 
 @dataclasses.dataclass(frozen=True)
