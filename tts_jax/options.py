@@ -308,10 +308,10 @@ class DistillOptions(Options, frozen=True):
     length: int = Section.TRAINING("Tokens in a text, its prompt included.", 256, ge=8, le=32_768)
     draft_length: int = Section.TRAINING("Tokens in a draft.", 7, ge=1, le=64)
     layers: int | None = Section.MODELS("The drafter's layers.", unset="by kind", ge=1, le=256)
-    draft_vocabulary: int = Field(default=32_000, ge=2)
+    draft_vocabulary: int = Field(default=8192, ge=2)
     kept_gib: float = Field(default=4, ge=0)
     roots: int = Field(default=32, ge=1, le=1024)
-    batch_size: int = Section.TRAINING("Texts in a step.", 1, ge=1, le=1024)
+    batch_size: int | None = Section.TRAINING("Texts in a step.", unset="by kind", ge=1, le=1024)
     learning_rate: float | None = Section.TRAINING("The step size at its peak.", unset="by kind", gt=0)
     temperature: float | None = Section.TRAINING(
         "That of the target's answers.", unset=_MODELS_OWN, ge=0, le=1e6

@@ -1,5 +1,4 @@
 import json
-import math
 import re
 import shutil
 import subprocess
@@ -15,10 +14,9 @@ import tts_jax
 from tests.cli.test_resume import COMMAND
 from tests.support import authors, reference, tiny
 from tts_jax.cli.main import app
-from tts_jax.distill import students, texts
+from tts_jax.distill import students
 from tts_jax.distill.workspace import Workspace
 from tts_jax.drafters.kinds import recognise
-from tts_jax.jobs.prompts import Record
 from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.loading.export import as_published
 from tts_jax.loading.tensors import TensorFiles
@@ -65,7 +63,7 @@ def held_out(done):
     ],
 )
 def test_a_distilled_drafter_is_accepted_and_loads_in_its_authors_code(kind, source, distill, teacher):
-    done = distill("--kind", kind, *source)
+    done = distill("--kind", kind, *source, steps=150 if kind == "eagle3" else 1200)
     assert done.exit_code == 0
     assert held_out(done)[-1] > held_out(done)[0] + 0.03
     engine = tts_jax.load(teacher, drafter="out", drafts=1, draft_length=2, adapt="off")
@@ -103,12 +101,13 @@ def test_an_eagle3_has_maps_only_for_a_reduced_vocabulary(kept, maps, teacher):
     assert as_published(student, zeros).keys() & {"d2t", "t2d"} == maps
 
 
-def test_a_turn_with_no_room_gives_no_text(teacher):
-    engine = tts_jax.load(teacher, drafter="none", batch_size=1)
-    options = DistillOptions(kind="dflash", output="out", length=48, answers=2, temperature=0)
-    requests = texts.requests_for(engine, [Record("a", later_turns=("b" * 2012,))], options)
-    (group,) = texts.answers(engine, requests, options, 0, deadline=math.inf)
-    assert [len(text.tokens) for text in group] == [48, 48]
+@pytest.mark.full
+def test_prompts_that_are_too_long_are_left_out_and_counted(distill):
+    """One fills the length, and one the model's context."""
+    Path("prompts.jsonl").write_text("\n".join(json.dumps({"prompt": "a" * size}) for size in (40, 1, 3000)))
+    done = distill("--kind", "model", "--prompts", "prompts.jsonl", steps=1)
+    assert done.exit_code == 0
+    assert "Left out 2 of 3 prompts" in done.stderr
 
 
 @pytest.mark.full
@@ -193,7 +192,10 @@ def test_a_target_with_experts_and_recurrent_layers(kind, distill):
         ([], "kind is missing"),
         (["--kind", "model", "--layers", 9], "has 4 layers"),
         (["--kind", "eagle3", "--base", "x"], "base is for"),
-        (["--kind", "pard", "--prompts", "prompts.jsonl", "--length", 8], "line 1: the prompt has"),
+        (
+            ["--kind", "pard", "--prompts", "prompts.jsonl", "--length", 8],
+            "every prompt in prompts.jsonl fills",
+        ),
         (["--kind", "pard", "--output", ".", "--resume"], "was not written by distill"),
     ],
     ids=range(9),

@@ -27,19 +27,23 @@ class Lesson(NamedTuple):
 class Lessons:
     """`version` is that of the run's folder."""
 
-    def __init__(self, corpus: Sequence[Text], store: LabelStore, options: DistillOptions, version: int) -> None:
+    def __init__(
+        self, corpus: Sequence[Text], store: LabelStore, options: DistillOptions, version: int
+    ) -> None:
         self._corpus, self._store, self._options, self._version = corpus, store, options, version
         order = np.random.default_rng(options.seed).permutation(len(corpus))
         self._held_out, self._taught = np.split(order, [min(max(len(corpus) // 20, 1), _MOST_HELD_OUT)])
 
     def taught(self, step: int) -> Lesson:
         """Each text is used once before any is used again, except in a run of version 1."""
-        seed, size = self._options.seed, self._options.batch_size
+        seed, size = self._options.seed, self._options.batch_size or 1
         rng = np.random.default_rng([seed, step])
         if self._version == 1:
             return self._lesson(rng.choice(self._taught, size), rng)
         epochs, places = np.divmod(step * size + np.arange(size), len(self._taught))
-        orders = {each: np.random.default_rng([seed, each, 1]).permutation(self._taught) for each in set(epochs)}
+        orders = {
+            each: np.random.default_rng([seed, each, 1]).permutation(self._taught) for each in set(epochs)
+        }
         return self._lesson([orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)], rng)
 
     def held_out(self) -> list[Lesson]:
@@ -56,6 +60,12 @@ class Lessons:
         def row(text: Text) -> tuple[object, ...]:
             start, end = text.prompt_tokens - 1, len(text.tokens)
             tokens = padded(np.array(text.tokens), self._options.length)
-            return tokens, start, end, rng.integers(start, end, self._options.roots), self._store.padded(text.tokens)
+            return (
+                tokens,
+                start,
+                end,
+                rng.integers(start, end, self._options.roots),
+                self._store.padded(text.tokens),
+            )
 
         return Lesson(*jax.tree.map(lambda *each: np.stack(each), *(row(self._corpus[n]) for n in numbers)))

@@ -54,7 +54,10 @@ def next_tokens(drafter: NeuralDrafter, lesson: Lesson) -> Drafts:
     tokens, starts, lengths, *_ = lesson
 
     def logits(weights: Weights) -> Float[Array, "B 1 T V"]:
-        module, cache = drafter.model.bind(weights.drafter_tensors), drafter.empty(weights, len(tokens), 1).cache
+        module, cache = (
+            drafter.model.bind(weights.drafter_tensors),
+            drafter.empty(weights, len(tokens), 1).cache,
+        )
         return module.logits(module.read(Block.from_text(tokens, cache, lengths), cache).hidden)[:, None]
 
     places = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
@@ -74,14 +77,18 @@ def unrolled(drafter: NeuralDrafter, lesson: Lesson, length: int) -> Drafts:
     real = (roots[:, None] > 0) & (later < lengths[:, None, None])
 
     def logits(weights: Weights) -> Float[Array, "B 1 N V"]:
-        module: Eagle3 = drafter.model.bind({"embed_tokens.weight": weights.target[TABLE], **weights.drafter_tensors})
+        module: Eagle3 = drafter.model.bind(
+            {"embed_tokens.weight": weights.target[TABLE], **weights.drafter_tensors}
+        )
         cache = drafter.empty(weights, batch, 1).cache
         text = Block.from_text(tokens[:, 1:], cache, lengths - 1)
         outputs, read = module.step(module.from_features(features[:, :-1]), text, cache)
         drafted = []
         sees, level = firsts <= roots[..., None], gather_rows(outputs, roots - 1)
         for depth in range(length - 1):
-            block = neural.behind(gather_rows(tokens, later[:, depth]), cache.lengths[:, None], sees, real[:, depth])
+            block = neural.behind(
+                gather_rows(tokens, later[:, depth]), cache.lengths[:, None], sees, real[:, depth]
+            )
             level, fresh = module.step(module.from_output(level), block, cache, read)
             read = jax.tree.map(lambda *each: jnp.concatenate(each, axis=2), read, fresh)
             sees = block.dense

@@ -20,7 +20,7 @@ from tts_jax.distill.texts import Text
 from tts_jax.distill.training import Trainer
 from tts_jax.drafters.base import Weights
 from tts_jax.drafters.kinds import drafter_for, recognise
-from tts_jax.errors import InputError, NumericalError, validated
+from tts_jax.errors import InputError, NumericalError
 from tts_jax.jobs import version1
 from tts_jax.loading import hardware
 from tts_jax.loading.checkpoint import Checkpoint
@@ -28,14 +28,16 @@ from tts_jax.loading.export import as_published, write_checkpoint
 from tts_jax.options import DistillOptions, EngineOptions
 from tts_jax.system.progress import Progress
 
-_SHARE_FOR_ANSWERS = 1 / 2
+_SHARE_FOR_ANSWERS = 0.4
 _TEXTS_IN_A_FILE = 64
 _WARM_UP = 0.04
 _SAVES = 10
-_TUNED = {"draft_length", "draft_vocabulary", "roots", "batch_size"}
 
 # A drafter that is cut from a model has less to learn, and more to lose.
-_LEARNING_RATES = {"dflash": 6e-4, "eagle3": 6e-4, "pard": 1e-4, "model": 1e-4}
+_LEARNING_RATES = {"dflash": 6e-4, "eagle3": 2e-3, "pard": 1e-4, "model": 1e-4}
+
+# Muon costs about as much as two texts, and Adam much less than one.
+_BATCH_SIZES = {"dflash": 1, "eagle3": 4, "pard": 1, "model": 1}
 
 # Past their training length these were measured to gain from a window, and EAGLE-3 to lose by it.
 _WINDOWED = ("dflash", "pard")
@@ -58,9 +60,13 @@ class Distillation:
     """It checks all that it can before it touches any weights, or writes any file."""
 
     def __init__(
-        self, options: DistillOptions, progress: Progress, report: Callable[[Report | str], None], started: float
+        self,
+        options: DistillOptions,
+        progress: Progress,
+        report: Callable[[Report | str], None],
+        started: float,
     ) -> None:
-        options = _as_begun(options)
+        options = _settled(options)
         self._options, self._progress, self._report = options, progress, report
         self._deadline = started + 60 * options.minutes
         self._workspace = workspace.Workspace(options.output, _identity(options), options.resume)
@@ -103,7 +109,9 @@ class Distillation:
 
     def run(self) -> None:
         options, version = self._options, self._workspace.version
-        store = LabelStore(self._teacher, self._engine.weights.target, options.length, options.kept_gib * 2**30)
+        store = LabelStore(
+            self._teacher, self._engine.weights.target, options.length, options.kept_gib * 2**30
+        )
         corpus = self._gather_texts(store)
         # Of the tokens that the texts use least, the last is the likeliest to be reserved.
         vocabulary = min(each.model.config.vocab_size for each in (self._target, self._base))
@@ -127,7 +135,12 @@ class Distillation:
         trainer = Trainer(drafter_for(target, student), options.draft_length, version)
         lessons = Lessons(corpus, store, options, version)
         start = students.starting_tensors(
-            student, self._base.model, base, [text.tokens for text in corpus], lessons.feature_sizes(), options.seed
+            student,
+            self._base.model,
+            base,
+            [text.tokens for text in corpus],
+            lessons.feature_sizes(),
+            options.seed,
         )
         weights = Weights(self._engine.weights.target, start)
 
@@ -160,7 +173,9 @@ class Distillation:
                     stored.add_texts(corpus[-len(group) :])
                     before, now = now, time.monotonic()
                     advance((now - before) / budget)
-        self._report(f"Training on {len(corpus):,} texts of {sum(len(x.tokens) for x in corpus):,} tokens in all")
+        self._report(
+            f"Training on {len(corpus):,} texts of {sum(len(x.tokens) for x in corpus):,} tokens in all"
+        )
         return corpus
 
     def _train(self, trainer: Trainer, weights: Weights, lessons: Lessons) -> Adapter:
@@ -170,7 +185,8 @@ class Distillation:
         adapter, steps, done = self._workspace.restore(
             workspace.TrainingState(adapter, 0, 0.0), trainer.drafter.packing
         )
-        peak, losses = options.learning_rate or _LEARNING_RATES[options.kind], []
+        rates = _LEARNING_RATES if self._workspace.version > 1 else _LEARNING_RATES | {"eagle3": 6e-4}
+        peak, losses = options.learning_rate or rates[options.kind], []
         reserve, next_save = 0.0, done
 
         with self._progress(f"Training the {options.kind} drafter") as advance:
@@ -178,9 +194,7 @@ class Distillation:
             while done < 1:
                 started = time.monotonic()
                 rate = peak * min(max(done, 1e-3) / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
-                adapter, loss = trainer.step(
-                    weights, adapter, lessons.taught(steps), np.float32(rate)
-                )
+                adapter, loss = trainer.step(weights, adapter, lessons.taught(steps), np.float32(rate))
                 losses.append(float(loss))
                 steps, spent = steps + 1, time.monotonic() - started
 
@@ -211,16 +225,19 @@ class Distillation:
         self._report(report._replace(acceptance_length=float(np.mean(lengths))))
 
 
-def _as_begun(options: DistillOptions) -> DistillOptions:
-    """A resumed run keeps the defaults that it began with."""
+def _settled(options: DistillOptions) -> DistillOptions:
+    """With a batch size. A resumed run keeps the defaults that it began with."""
+    defaults = {"batch_size": _BATCH_SIZES[options.kind], "draft_vocabulary": options.draft_vocabulary}
     earlier = workspace.settings_of(options.output) if options.resume else {}
-    unset = earlier.keys() & _TUNED - options.model_fields_set
-    return validated(DistillOptions, options.model_dump() | {key: earlier[key] for key in unset})
+    unset = defaults.keys() - options.model_dump(exclude_unset=True, exclude_none=True)
+    return options.model_copy(update={key: earlier.get(key, defaults[key]) for key in unset})
 
 
 def _identity(options: DistillOptions) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues."""
-    settings = options.model_dump(mode="json", exclude={"output", "minutes", "resume", "prompts", "texts", "kept_gib"})
+    settings = options.model_dump(
+        mode="json", exclude={"output", "minutes", "resume", "prompts", "texts", "kept_gib"}
+    )
     source: Path | None = options.prompts or options.texts
     if source and source.is_file():
         return settings | {"input": hashlib.sha256(source.read_bytes()).hexdigest()[:16]}

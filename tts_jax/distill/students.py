@@ -18,6 +18,7 @@ from tts_jax.models.network import HEAD, TABLE, Network, Tensors
 from tts_jax.options import DistillOptions
 
 _DFLASH_TAPS = 5
+_ATTENTION = "midlayer.self_attn.qkv_proj.weight"
 
 
 def student_config(
@@ -97,7 +98,7 @@ def starting_tensors(
     base_model: Network[Any],
     base: Tensors,
     texts: Sequence[Sequence[int]],
-    feature_sizes: Float[Array, " F"],
+    feature_sizes: Float[np.ndarray, " F"],
     seed: int,
 ) -> Tensors:
     """`base` holds the tensors of the model that a plain or PARD drafter is cut from, else the target's."""
@@ -116,13 +117,20 @@ def starting_tensors(
     tensors["norm.weight"] = base["model.norm.weight"] + base_model.config.family.zero_centred_norms
     # A residual stream is far larger than one, and far larger in some channels than in others.
     tensors["fc.weight"] = (tensors["fc.weight"] / feature_sizes).astype(dtype)
-    if HEAD in tensors:
+    if isinstance(student, eagle3.Eagle3Model):
+        tensors[_ATTENTION] = _attending_to_itself(tensors[_ATTENTION], student.config)
         counts = np.bincount(np.concatenate(texts), minlength=student.config.vocab_size)
         tokens = np.sort(np.argsort(-counts, kind="stable")[: len(tensors[HEAD])])
         tensors[HEAD] = base.get(HEAD, base[TABLE])[tokens]
         if "d2t" in tensors:
             tensors["d2t"] = jnp.asarray(tokens - np.arange(len(tokens)), jnp.int32)
     return tensors
+
+
+def _attending_to_itself(qkv: Float[Array, "out in"], config: ModelConfig) -> Float[Array, "out in"]:
+    """Makes each query its own key, since EAGLE-3 learns of the latest token only by attending to it."""
+    heads = qkv.reshape(config.num_key_value_heads, -1, config.head_dim, qkv.shape[-1])
+    return heads.at[:, :-2].set(heads[:, -2:-1]).reshape(qkv.shape)
 
 
 def _attention_layers(config: ModelConfig) -> list[int]:

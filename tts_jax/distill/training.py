@@ -13,13 +13,13 @@ from tts_jax.adapt.learner import Adapter, Examples, Learner
 from tts_jax.adapt.losses import Summary
 from tts_jax.adapt.parameters import FullWeights
 from tts_jax.core.rows import gather_rows
-from tts_jax.distill import passes
+from tts_jax.distill import optimizers, passes
 from tts_jax.distill.lessons import Lesson
 from tts_jax.drafters.base import Weights
 from tts_jax.drafters.feedback import FeedbackDrafter
 from tts_jax.drafters.model import ModelDrafter
 from tts_jax.drafters.neural import NeuralDrafter
-from tts_jax.models.network import Tensors
+from tts_jax.models.network import HEAD, Tensors
 from tts_jax.models.packing import Packing
 
 
@@ -48,10 +48,6 @@ def _units(name: str, tensors: Tensors) -> Float[Array, " in"] | float:
     return jnp.sqrt(jnp.square(start).mean(0) * start.shape[1])
 
 
-def _optimizer(learning_rate: float) -> optax.GradientTransformation:
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(learning_rate, b2=0.95))
-
-
 @dataclasses.dataclass(frozen=True)
 class Trainer:
     """Trains `drafter` to draft `draft_length` tokens. `version` is that of the run's folder."""
@@ -62,8 +58,13 @@ class Trainer:
 
     @functools.cached_property
     def learner(self) -> Learner:
-        optimizer = optax.inject_hyperparams(_optimizer)(learning_rate=0.0)
-        return Learner(optimizer, _Student()).for_drafter(self.drafter)
+        optimizer, student = optimizers.adam, _Student()
+        if isinstance(self.drafter, FeedbackDrafter) and self.version > 1:
+            # The head is the target's, and has as many weights as all the rest.
+            optimizer, student = optimizers.muon, _Student(frozen=(HEAD,))
+        return Learner(optax.inject_hyperparams(optimizer)(learning_rate=0.0), student).for_drafter(
+            self.drafter
+        )
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnames="adapter")
     def step(
@@ -86,7 +87,10 @@ class Trainer:
         )
         optimizer = optax.tree.set(adapter.optimizer, learning_rate=jnp.full(1, learning_rate))
         adapter, info = self.learner.update(
-            adapter._replace(optimizer=optimizer), weights, examples, lambda adapted, _: drafts.logits(adapted)
+            adapter._replace(optimizer=optimizer),
+            weights,
+            examples,
+            lambda adapted, _: drafts.logits(adapted),
         )
         return adapter, info.loss.mean()
 
@@ -99,7 +103,9 @@ class Trainer:
         return 1 + jnp.where(drafts.taught, overlap, 0).cumprod(-1).sum(-1).mean()
 
 
-def _draftable(target: Summary, drafter: NeuralDrafter, tensors: Tensors) -> tuple[Summary, Float[Array, "..."]]:
+def _draftable(
+    target: Summary, drafter: NeuralDrafter, tensors: Tensors
+) -> tuple[Summary, Float[Array, "..."]]:
     """The target's distribution within the drafter's vocabulary, and the probability that lies there."""
     size, columns = drafter.model.config.vocab_size, target.tokens
     if (offsets := tensors.get("d2t")) is not None:
