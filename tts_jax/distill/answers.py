@@ -1,4 +1,4 @@
-"""Has the target write texts to train on. The scheduler would throw their labels away, so this has its own loop."""
+"""Has the target write texts to train on. The scheduler would drop their labels, so it is not used."""
 
 import itertools
 import time
@@ -73,7 +73,7 @@ class Writer:
         self._openings = resources.files(__package__).joinpath("openings.txt").read_text().splitlines()
 
     def write(self, teacher: Teacher, first: int, deadline: float) -> Iterator[tuple[Text, Labels]]:
-        """Yields texts as they end, from conversation `first` on. Those that the deadline cuts short count."""
+        """Yields texts as they end, from conversation `first` on. The deadline cuts the last ones short."""
         engine, options, limit = self._engine, self._options, self._options.answers
         size = engine.batch_size
         while size > engine.budget.shards and not engine.budget.fits(size, options.length):
@@ -136,7 +136,7 @@ class Writer:
             request = self._engine.requests.after(request, answer.result.answer)
 
     def _own_prompt(self, row: _Row, rng: np.random.Generator) -> _Reading[Request]:
-        """Continues the first words of a user's turn. Left to itself, a model asks much the same each time."""
+        """Continues the first words of a user's turn. They spread the prompts over many kinds of task."""
         opening = self._engine.tokenizer.continuation(str(rng.choice(self._openings)), False)
         yield from row.begin([*self._before, *opening[: self._longest // 2]])
         while len(row.tokens) < len(self._before) + self._longest:

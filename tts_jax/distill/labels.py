@@ -1,4 +1,4 @@
-"""What the target makes of each token of a text. It is kept, since it costs far more than a drafter's step."""
+"""What the target makes of each token of a text. It is kept, since it costs more than training on it."""
 
 import dataclasses
 import functools
@@ -53,7 +53,7 @@ class Teacher:
 
 
 class LabelStore:
-    """Keeps up to `room` bytes in the host's memory. The target reads the other texts whenever they are used."""
+    """Keeps up to `room` bytes in the host's memory. The target reads other texts at each use."""
 
     def __init__(self, teacher: Teacher, tensors: Tensors, length: int, room: float) -> None:
         self._teacher, self._tensors, self._length, self._room = teacher, tensors, length, room

@@ -66,7 +66,7 @@ def next_tokens(drafter: NeuralDrafter, lesson: Lesson) -> Drafts:
 
 
 def unrolled(drafter: NeuralDrafter, lesson: Lesson, length: int) -> Drafts:
-    """For EAGLE-3, over its own vocabulary: a draft's first token at every place, and the rest after the roots.
+    """For EAGLE-3, in its own vocabulary: a draft's first token at every place, and the rest at the roots.
 
     Reading the text gives every first token, and the head is all that it adds.
     """

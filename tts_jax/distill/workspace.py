@@ -141,7 +141,8 @@ def _converted(adapter: Adapter, convert: Callable[[Tensors], Tensors]) -> Adapt
     names = adapter.parameters.keys()
 
     def is_tensors(node: Any) -> bool:
-        return isinstance(node, Mapping) and node.keys() == names
+        # An optimiser for some of the tensors has empty nodes for the others, and is stored as it is.
+        return isinstance(node, Mapping) and node.keys() == names and len(jax.tree.leaves(node)) == len(names)
 
     def converted(node: Any) -> Any:
         if not is_tensors(node):
