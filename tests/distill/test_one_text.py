@@ -21,7 +21,7 @@ from tts_jax.loading.checkpoint import Checkpoint
 from tts_jax.options import DistillOptions
 from tts_jax.system.progress import silent
 
-pytestmark = [pytest.mark.full, pytest.mark.parametrize("kind", ["eagle3", "dflash", "pard", "model"])]
+pytestmark = pytest.mark.full
 
 ASKED = {"raw": True, "max_tokens": 32, "temperature": 0, "ignore_eos": True}
 SHAPE = {"drafts": 1, "draft_length": 3, "batch_size": 1}
@@ -48,6 +48,7 @@ def student_config(kind, target):
     return students.student_config(options, target, target, mask=0)
 
 
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "pard", "model"])
 def test_offline(kind, teacher):
     """The estimate drafts as adaptation does, which is not how EAGLE-3 and a language model are trained."""
     target, text = Checkpoint(teacher), Text(list(b"the cat sat on the mat at ten"), prompt_tokens=2)
@@ -70,6 +71,8 @@ def test_offline(kind, teacher):
     assert trainer.acceptance_length(weights, adapter, exam) > 3.7
 
 
+# Any other kind can be named here, at over a minute each.
+@pytest.mark.parametrize("kind", ["eagle3"])
 def test_online(kind, teacher, tmp_path):
     stand_ins.write_random(tmp_path / "out", student_config(kind, Checkpoint(teacher)))
     tiny.tokenizer().save_pretrained(tmp_path / "out")

@@ -46,7 +46,7 @@ class _Row:
 
     def sample(self, temperature: float, rng: np.random.Generator) -> int:
         """From among the likeliest tokens, which are all that a label holds."""
-        tokens, probs = self._labels[-1].target
+        tokens, probs = map(np.asarray, self._labels[-1].target)
         if not np.isfinite(probs).all():
             raise NumericalError("the target's logits are not finite; try --dtype float32")
         with np.errstate(divide="ignore"):
@@ -62,7 +62,7 @@ class Writer:
     def __init__(self, engine: Engine, requests: Sequence[Request] | None, options: DistillOptions) -> None:
         self._engine, self._requests, self._options = engine, requests, options
         if requests:
-            self._order = np.random.default_rng(options.seed).permutation(len(requests))
+            self._order = np.random.default_rng(options.seed).permutation(len(requests)).tolist()
             return
         self._before, self._after = engine.tokenizer.around_a_prompt()
         self._longest = min(_LONGEST_OWN_PROMPT, (options.length - len(self._before) - len(self._after)) // 2)
@@ -99,7 +99,7 @@ class Writer:
             leaves, structure = jax.tree.flatten(jax.device_get(labels))
             for place, row in enumerate(rows):
                 try:
-                    wanted[place] = row.send(structure.unflatten([x[place].copy() for x in leaves]))
+                    wanted[place] = row.send(jax.tree.unflatten(structure, [x[place].copy() for x in leaves]))
                 except StopIteration:
                     wanted[place] = None
             yield from ended

@@ -40,15 +40,15 @@ class Lessons:
         rng = np.random.default_rng([seed, step])
         if self._version == 1:
             return self._lesson(rng.choice(self._taught, size), rng)
-        epochs, places = np.divmod(step * size + np.arange(size), len(self._taught))
-        orders = {
-            each: np.random.default_rng([seed, each, 1]).permutation(self._taught) for each in set(epochs)
-        }
-        return self._lesson([orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)], rng)
+        numbers = []
+        for count in range(step * size, (step + 1) * size):
+            epoch, place = divmod(count, len(self._taught))
+            numbers.append(int(np.random.default_rng([seed, epoch, 1]).permutation(self._taught)[place]))
+        return self._lesson(numbers, rng)
 
     def held_out(self) -> list[Lesson]:
         rng = np.random.default_rng(self._options.seed)
-        return [self._lesson([number], rng) for number in np.resize(self._held_out, _MOST_HELD_OUT)]
+        return [self._lesson([int(number)], rng) for number in np.resize(self._held_out, _MOST_HELD_OUT)]
 
     def feature_sizes(self) -> Float[np.ndarray, " F"]:
         """Each channel's root mean square. The first position is left out, as it dwarfs the others."""

@@ -1,5 +1,7 @@
 """The optimisers of distillation. Each takes its learning rate, so that a step can set it."""
 
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -27,8 +29,8 @@ def muon(learning_rate: float) -> optax.GradientTransformation:
             for name, x in tensors.items()
         }
 
-    orthogonalise = optax.stateless_with_tree_map(lambda change, _: orthogonalised(change))
-    directions = {
+    orthogonalise = optax.stateless_with_tree_map(lambda change, _: orthogonalised(jnp.asarray(change)))
+    directions: dict[Hashable, optax.GradientTransformation] = {
         "muon": optax.chain(optax.trace(0.9, nesterov=True), orthogonalise),
         "adam": optax.scale_by_adam(b2=0.95),
     }

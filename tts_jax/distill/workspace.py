@@ -52,7 +52,7 @@ class Workspace:
             if any(path.is_file() and path.suffix != ".partial" for path in output.rglob("*")):
                 raise InputError(f"{output} was not written by distill, so it cannot be resumed")
             return
-        self.version, self.identities = earlier.get("format_version"), earlier.get("identities", {})
+        self.version, self.identities = earlier.get("format_version", 0), earlier.get("identities", {})
         if self.version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
                 f"{output} has format {self.version}, and this release reads up to {FORMAT_VERSION}"
