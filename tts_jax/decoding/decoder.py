@@ -331,7 +331,7 @@ class Decoder:
             shared["tables"] = state.tables._replace(
                 scopes=jnp.where(rows, blank.tables.scopes, state.tables.scopes)
             )
-        apart = dict.fromkeys(shared)
+        apart: dict[str, Any] = dict.fromkeys(shared)
         return empty(blank._replace(**apart), state._replace(**apart))._replace(**shared)
 
     @_jitted

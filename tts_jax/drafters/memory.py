@@ -73,7 +73,8 @@ class Memoriser:
         best, tokens = ops.largest(logits, CHOICES)
         probs = jax.nn.softmax(best / jnp.maximum(temperature, _COLDEST)[:, None, None])
         nodes, latest = jnp.arange(tree.tokens.shape[1]), _latest(transcript)
-        ancestors, depths, contexts = jnp.broadcast_to(nodes, tree.tokens.shape), tree.depths(), []
+        ancestors, depths = jnp.broadcast_to(nodes, tree.tokens.shape), tree.depths()
+        contexts: list[Array] = []
         for back in range(_CONTEXT):
             in_text = gather_rows(latest, jnp.minimum(depths - back, 0) + _CONTEXT - 1)
             contexts.insert(0, jnp.where(back < depths, gather_rows(tree.tokens, ancestors), in_text))

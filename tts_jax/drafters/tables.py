@@ -53,7 +53,7 @@ class Tables(NamedTuple):
     @staticmethod
     def shared[Slots](slots: Slots) -> Slots:
         """With no entry of any other scope than 0."""
-        return slots * (slots[..., :1] % 2 == 0)  # type: ignore[index, operator]
+        return slots * (slots[..., :1] % 2 == 0)  # type: ignore[index]
 
     def recall(self, contexts: Int[Array, "B N W"]) -> tuple[Guesses, Int[Array, "B N orders"]]:
         """For each context and order, the mean distribution after it, and how often it has been seen."""
