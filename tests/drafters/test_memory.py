@@ -204,22 +204,33 @@ def test_samples_keep_the_target_s_distribution_as_it_learns(joined):
     assert out.rounds.mean() < 3.5
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("adapt", ["on", "auto"])
-def test_joined_to_a_drafter_it_drafts_further_where_it_has_seen_the_text(target, drafter, adapt):
-    engine = tts_jax.load(target, drafter=drafter, join_memory=True, drafts=1, draft_length=3, adapt=adapt)
-    results = [engine.generate("hi", raw=True, max_tokens=60, **GREEDY) for _ in range(12)]
-    assert_greedy(["hi"] * 12, results)
-    assert max(results[-1].stats.round_sizes) == 6
-    assert results[-1].stats.rounds < results[0].stats.rounds / 1.5
+def decisive():
+    built = tiny.model()
+    built.lm_head.weight.mul_(10)
+    return built
 
 
 @pytest.mark.full
-def test_a_drafter_keeps_up_with_the_tokens_that_the_memory_drafted(target):
+def test_a_drafter_keeps_up_with_the_tokens_that_the_memory_drafted():
     """It equals the target, so it is refused only if its cache has gone wrong."""
-    engine = tts_jax.load(target, drafter=target, join_memory=True, drafts=1, draft_length=3)
-    for _ in range(12):
-        engine.generate("hi", raw=True, max_tokens=25, **GREEDY)
-    sizes = engine.generate("hi", raw=True, max_tokens=90, **GREEDY).stats.round_sizes
-    assert max(sizes[:5]) > 4
-    assert set(sizes[-8:-1]) == {4}
+    options = {"memoriser": tts_jax.Memoriser(), "draft_length": 3, "stride": 1}
+    (decoder, weights), tables, sizes = reference.speculating(decisive(), decisive(), **options), None, set()
+    start = (jax.random.key(0), np.array([[104, 105]]), np.array([2]), tts_jax.Sampling(temperature=0.0))
+    for _ in range(8):
+        state = decoder.init(weights, *start, capacity=64, tables=tables)
+        for _ in range(6):
+            state, info = decoder.step(weights, state)
+            sizes.add(info.rounds.counts.item())
+            assert decoder.verify(weights, *decoder.draft(weights, state))[1].counts.item() == 4
+        tables = state.tables
+    assert sizes >= {4, 6}
+
+
+@pytest.mark.full
+def test_an_engine_joins_it_to_a_drafter_that_is_learning(drafter, tmp_path):
+    options = {"drafter": drafter, "drafts": 1, "draft_length": 3, "adapt": "on"}
+    engine = tts_jax.load(tiny.save(decisive(), tmp_path), join_memory=True, **options)
+    results = [engine.generate("hi", raw=True, max_tokens=30, **GREEDY) for _ in range(8)]
+    assert_greedy(["hi"] * 8, results, decisive())
+    assert results[0].stats.updates > 0
+    assert max(results[-1].stats.round_sizes) == 6

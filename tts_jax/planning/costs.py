@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tts_jax.planning.plan import Cost, Work
 
 # LoRA's share of a pass of the drafter, and an update in passes over the rounds that it learns from.
-_ADAPTER, _UPDATE = 1.15, 6.0
+_ADAPTER, _UPDATE = 1.15, 3.5
 
 
 class Speeds(NamedTuple):
