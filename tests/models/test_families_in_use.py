@@ -30,7 +30,7 @@ def drafter_of(kind, family, target, folder):
     """A language model is a noisy copy of the target. The others are random, and shaped by `distill`."""
     if kind == "model":
         return saved(family, folder, noise=0.05, tie_word_embeddings=False)[1]
-    if kind == "ngram":
+    if kind in ("ngram", "memory"):
         return kind
     options, checkpoint = DistillOptions(kind=kind, output=str(folder)), Checkpoint(str(target))
     stand_ins.write_random(folder, student_config(options, checkpoint, checkpoint, mask=0))
@@ -62,6 +62,7 @@ def served(engine, body):
         ("smollm3", "model", "spectr"),
         ("phi3", "model", "gbv"),
         ("qwen3_next", "ngram", "coupled"),
+        ("qwen3_next", "memory", "spectr-gbv"),
         ("gemma3_text", "eagle3", "balanced"),
         ("gpt_oss", "dflash", "spectr-gbv"),
     ],
@@ -70,7 +71,8 @@ def test_the_text_is_that_of_transformers(family, kind, rule, tmp_path):
     layers = {"num_hidden_layers": 4} if kind in ("eagle3", "dflash") else {}
     built, target = saved(family, tmp_path / "target", tie_word_embeddings=False, **layers)
     drafter = drafter_of(kind, family, target, tmp_path / "drafter")
-    shape = {"drafts": 1 if rule == "gbv" else 2, "draft_length": 3, "adapt": "off", "batch_size": 1}
+    shape = {"drafts": 1 if rule == "gbv" else 2, "draft_length": 3, "batch_size": 1}
+    shape["adapt"] = "auto" if kind == "memory" else "off"
     engine = tts_jax.load(target, drafter=drafter, verify=rule, **shape)
     result = engine.generate(PROMPT, raw=True, **ASKED)
     reference.assert_greedy(built, list(PROMPT.encode()), result.token_ids)
