@@ -47,7 +47,7 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(generate):
     assert streamed.stdout_bytes.decode() == answer["text"] + "\n"
     assert answer.keys() >= KEYS
     models, sampling, start_up, speed = streamed.stderr.splitlines()
-    assert models.endswith("in float32, drafter ngram")
+    assert models.endswith("in float32, drafter memory")
     assert sampling == "temperature 0.7, seed 0, up to 12 tokens"
     assert start_up.startswith("Loading and compiling")
     assert "tokens/s, acceptance" in speed
@@ -229,7 +229,7 @@ def test_ctrl_c_in_a_piped_chat_saves_the_adapter(target, drafter, tmp_path, mon
         (["hi", "--config", "prompts.jsonl"], "not valid TOML"),
         (["hi", "--config", "absent.toml"], "cannot read absent.toml"),
         (["hi", "--drafter", "other"], "other has another tokenizer"),
-        (["hi", "--adapt", "on"], "'ngram' has no weights to adapt"),
+        (["hi", "--drafter", "ngram", "--adapt", "on"], "'ngram' has no weights to adapt"),
         (["hi", "--output", "typo.toml"], "exists already"),
         (["hi", "--save-adapter", "absent/adapter"], "absent is not a folder"),
         (["hi", "--raw", "--system", "be"], "raw skips the chat template"),

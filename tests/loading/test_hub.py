@@ -171,8 +171,8 @@ tts_jax.export("org/model", "adapter", "offline")
 constants.HF_HUB_OFFLINE = False
 tts_jax.export("org/model", "adapter", "online")
 """)
-    assert lines == ["ngram ngram ngram org/model", "ngram 9"]
-    assert "Drafting with ngram in place of org/gated: org/gated is gated" in log
+    assert lines == ["memory memory memory org/model", "memory 9"]
+    assert "Drafting with memory in place of org/gated: org/gated is gated" in log
     assert not list(hub.cache.glob("**/other.safetensors"))
     assert "The code of org/model (custom.py) cannot be downloaded" in log
     for name, has_code in (("offline", False), ("online", True)):

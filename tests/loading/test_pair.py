@@ -70,8 +70,8 @@ def test_a_partner_that_cannot_serve_gives_way(paired, target, drafter, hybrid, 
     bare = shutil.copytree(drafter, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     foreign = tiny.save(tiny.model(), tmp_path / "foreign", tiny.tokenizer(order=range(252, -1, -1)))
     for partner, cause in [(bare, "no model.safetensors"), (foreign, "another tokenizer")]:
-        assert paired(target, partner).drafter_name == "ngram"
-        assert f"ngram in place of {partner}" in caplog.messages[-1]
+        assert paired(target, partner).drafter_name == "memory"
+        assert f"memory in place of {partner}" in caplog.messages[-1]
         assert cause in caplog.messages[-1]
     assert paired(hybrid.folder, bare).drafter_name == "mtp"
     for options in ({"adapt": "on"}, {"drafter": str(tmp_path / "gone")}):
@@ -82,7 +82,7 @@ def test_a_partner_that_cannot_serve_gives_way(paired, target, drafter, hybrid, 
 def test_a_partner_gives_way_to_options_that_it_cannot_obey(paired, tmp_path):
     deep, partner = tiny.save(authors.TARGET, tmp_path / "deep"), authors.DRAFTERS["dflash"]().save(tmp_path)
     assert paired(deep, partner, draft_length=4).drafter_name == str(partner)
-    assert paired(deep, partner, draft_length=9).drafter_name == "ngram"
+    assert paired(deep, partner, draft_length=9).drafter_name == "memory"
 
 
 def test_pard_needs_no_tokenizer_of_its_own(target, tmp_path):
