@@ -163,5 +163,5 @@ def test_what_was_left_to_the_defaults_does_not_stop_a_resume(target, drafter, t
     assert "drafts 1, not 2" in invoke(*arguments, "--resume", "--drafts", 2).stderr
     assert invoke(*arguments, "--resume").exit_code == 0
     assert [json.loads(x)["settings"]["drafter"] for x in Path("out").read_text().splitlines()] == [
-        "ngram"
+        "memory"
     ] * 2

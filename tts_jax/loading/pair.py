@@ -199,6 +199,9 @@ class Pair:
             return
         weightless = "ngram" if self.options.adapt == "off" and not self.options.adapter else "memory"
         name = "mtp" if self.target.has_mtp(fetches) else weightless
+        if failure and name == weightless and self.options.adapt == "on":
+            # It was the partner that was to be trained.
+            raise failure
         try:
             self._take_drafter(name, fetches)
         except (CheckpointError, InputError) as error:
