@@ -142,6 +142,14 @@ def test_the_commands_with_schemas_tools_and_scores_run(target):
         assert re.search(part, printed, re.MULTILINE)
 
 
+@pytest.mark.full
+def test_the_commands_that_save_and_load_a_memory_run(target):
+    for words in (each for each in commands() if "memory" in each):
+        done = CliRunner().invoke(app, [*words, "--model", str(target), "--max-tokens", "4"])
+        assert done.exit_code == 0, done.stderr
+    assert Path("remembered/memory.safetensors").stat().st_size > 1000
+
+
 def test_the_commands_that_need_only_a_model_run(target, drafter, large):
     Path("FILE").write_text("One prompt\nAnother\n")
     small = {
@@ -152,7 +160,7 @@ def test_the_commands_that_need_only_a_model_run(target, drafter, large):
     runnable = [
         x
         for x in commands()
-        if x[0] in small and (x[0] == "plan" or not {"--mesh", "--dataset", *REQUESTS} & {*x})
+        if x[0] in small and (x[0] == "plan" or not {"--mesh", "--dataset", "memory", *REQUESTS} & {*x})
     ]
     assert {words[0] for words in runnable} == small.keys()
     for words in runnable:

@@ -63,7 +63,7 @@ def test_rejected_tokens_leave_no_trace_in_recurrent_state(hybrid):
 def test_auto_finds_a_head_only_where_there_is_one(hybrid, target, tmp_path):
     assert tts_jax.load(hybrid.folder).drafter_name == "mtp"
     headless = tiny.save(hybrid.built, tmp_path)
-    assert tts_jax.load(headless).drafter_name == "ngram"
+    assert tts_jax.load(headless).drafter_name == "memory"
     for model in (headless, target):
         with pytest.raises(tts_jax.CheckpointError, match="has no MTP head"):
             tts_jax.load(model, drafter="mtp")

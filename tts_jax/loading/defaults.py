@@ -96,8 +96,8 @@ class DeviceDefaults(NamedTuple):
     def prefill_widths(self, capacity: int, recurrent: bool) -> tuple[int, int]:
         """The narrow and the wide pass. Recurrent layers cost the square of a pass's width."""
         wide = min(self.prefill_chunk // 4 if recurrent else self.prefill_chunk, capacity)
-        narrow = min(self.short_chunk // 4 if recurrent else self.short_chunk, self.prefill_chunk, capacity)
-        return narrow, max(narrow, wide)
+        narrow = min(self.short_chunk, self.prefill_chunk, capacity)
+        return min(narrow, self.prefill_chunk // 4) if recurrent else narrow, max(narrow, wide)
 
 
 # The kernels multiply four rows at a time, so each tree with its root is a multiple of four.
