@@ -234,6 +234,7 @@ def test_the_end_of_the_context(reciter):
 
 
 @pytest.mark.parametrize("rows", [(272, 256), pytest.param((256, 272), marks=pytest.mark.full)])
+@pytest.mark.full
 def test_embedding_tables_of_different_sizes(rows, tmp_path):
     models = [tiny.model(vocab_size=size) for size in rows]
     target, drafter = (

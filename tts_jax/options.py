@@ -129,9 +129,7 @@ class EngineOptions(Options, frozen=True):
     adapt_scope: Literal["run", "request"] = Section.SPECULATION(
         "How long the drafter keeps what it learns.", "run"
     )
-    join_memory: bool | None = Section.SPECULATION(
-        "Let the memory draft in the drafter's place where it is confident.", unset="by device and drafter"
-    )
+    join_memory: bool = Section.SPECULATION("Let the memory draft where it is confident.", False)
     adapt_weights: Literal["lora", "full"] | None = None
     adapt_timing: Literal["immediate", "pipelined"] = "immediate"
     adapt_rounds: Literal["all", "latest"] = "all"

@@ -57,6 +57,7 @@ def pair():
     return reference.speculating(tiny.model(), tiny.model(noise=0.15), drafts=3, draft_length=4, stride=2)
 
 
+@pytest.mark.full
 def test_a_row_is_the_same_alone_and_in_a_batch(pair):
     together = reference.answers(
         run(*pair, Sampling(jnp.array([1.0, 0, 0.5]), max_tokens=jnp.array([3, 40, 40])))
@@ -118,6 +119,7 @@ def test_text_stays_right_far_past_the_drafters_positions():
     reference.assert_greedy(target, [3], reference.answers(run(*pair, prompts=[[3]], max_tokens=128))[0])
 
 
+@pytest.mark.full
 def test_a_full_row_waits_for_grow_and_a_reset_row_starts_afresh(pair):
     decoder, weights = pair
     step, target = decoder.step, tiny.model()
@@ -142,6 +144,7 @@ def test_a_prompt_that_does_not_fit_fails(pair):
     assert state.status.tolist() == [Status.FAILED, Status.RUNNING]
 
 
+@pytest.mark.full
 def test_new_weights_between_rollouts_compile_nothing_and_keep_the_adapter(compilations):
     decoder, weights = reference.speculating(tiny.model(), tiny.model(noise=0.15), learner=tts_jax.Learner())
     first = run(decoder, weights)

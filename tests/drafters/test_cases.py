@@ -35,6 +35,7 @@ def outcomes(engine, prompts, **options):
 
 
 @pytest.mark.parametrize("cap", [1, 2, 4, 5, 128])
+@pytest.mark.full
 def test_caps_and_text_far_past_the_drafters_positions(cap, engine, plain):
     prompts = ["a", "long " * 12, "abc"]
     assert outcomes(engine, prompts, max_tokens=cap) == outcomes(plain, prompts, max_tokens=cap)

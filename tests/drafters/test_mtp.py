@@ -80,6 +80,7 @@ def test_the_head_of_another_model_is_refused(hybrid, tmp_path):
         tts_jax.load(hybrid.folder, drafter=tmp_path / "other")
 
 
+@pytest.mark.full
 def test_the_whole_step_lowers_for_accelerators(hybrid):
     decoder, weights = decoder_for(
         hybrid, hybrid.folder, jnp.bfloat16, rule="spectr-gbv", learner=tts_jax.Learner()

@@ -90,6 +90,7 @@ def test_it_learns_in_a_batch_and_exports_what_it_learned(name, weights, deep_ta
         pytest.param("pard", "coupled", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_sampled_text_has_the_targets_law(name, rule, tmp_path):
     theirs, settings = authors.DRAFTERS[name](), {"temperature": 3.0, "top_k": 100}
     decoder, weights = decoder_for(theirs, theirs.save(tmp_path), rule=rule, draft_length=2, stride=1)

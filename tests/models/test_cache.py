@@ -28,6 +28,7 @@ def assert_greedy(built, prompt, state, row):
 @pytest.mark.parametrize(
     "family", ["qwen3_5_moe_text", *(pytest.param(x, marks=pytest.mark.full) for x in ("llama", "gpt_oss"))]
 )
+@pytest.mark.full
 def test_padding_stays_zero_and_has_a_finite_gradient(family):
     model, tensors = reference.in_memory(built := tiny.model(family))
     tokens, counts = jnp.array([[1, 2, 3, 4], [5, 6, 7, 8], [9, 9, 9, 9]]), jnp.array([4, 2, 0])

@@ -31,6 +31,7 @@ def mesh_for(folder, text):
         pytest.param("expert=8", "run", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_greedy_text_is_that_of_one_device_while_adapting(mesh, scope, hybrid):
     options = {
         "adapt": "on",

@@ -149,6 +149,7 @@ def test_threads_share_rounds_and_each_gets_its_own_text(engine, monkeypatch):
     assert max(running) == 4
 
 
+@pytest.mark.full
 def test_coupled_text_depends_on_neither_the_drafter_nor_the_other_rows(engine):
     own = [{"top_k": 0}, {"top_k": 9, "presence_penalty": 1}, {"top_p": 0.8}]
     asked = [{"temperature": 0.9, "seed": 5, "max_tokens": 60} | each for each in own]

@@ -70,12 +70,8 @@ def decoder_for(
     drafter: Drafter,
     saved: Parameterisation | None,
     rule: AnyRule | None = None,
-    joins: bool = False,
 ) -> Decoder:
-    """`saved` is the kind of a loaded adapter. A `rule` takes the place of the one that the options name.
-
-    If the memory `joins` a drafter with weights, it drafts where it is confident.
-    """
+    """`saved` is the kind of a loaded adapter. A `rule` takes the place of the one that the options name."""
     shape = menu.shapes[0]
     if isinstance(drafter, TrainableDrafter) and not isinstance(drafter, NeuralDrafter):
         if options.adapt_weights == "lora" or options.lora_rank:
@@ -86,7 +82,7 @@ def decoder_for(
         drafter,
         rule=options.verify if rule is None else rule,
         learner=_learner(options, menu.adapt != "off", saved),
-        memoriser=_memoriser(options, drafter, joins),
+        memoriser=_memoriser(options, drafter),
         drafts=shape.drafts,
         draft_length=shape.length,
         nodes=shape.nodes,
@@ -96,9 +92,13 @@ def decoder_for(
     )
 
 
-def _memoriser(options: EngineOptions, drafter: Drafter, joins: bool) -> Memoriser | None:
+def _memoriser(options: EngineOptions, drafter: Drafter) -> Memoriser | None:
     if not isinstance(drafter, MemoryDrafter):
-        return Memoriser(options.adapt_scope) if joins and isinstance(drafter, NeuralDrafter) else None
+        return (
+            Memoriser(options.adapt_scope)
+            if options.join_memory and isinstance(drafter, NeuralDrafter)
+            else None
+        )
     if options.adapter and options.adapt_scope == "request":
         raise InputError("a saved memory is shared by all requests, so it cannot go with the scope 'request'")
     return Memoriser(options.adapt_scope, learns=options.adapt != "off")

@@ -57,7 +57,6 @@ class DeviceDefaults(NamedTuple):
         shapes: What the planner chooses from.
         free_rows: A guess at how many rows the target reads for little more than the cost of one.
         int8_drafter: Whether the drafter is quantised, which leaves the output's distribution alone.
-        joins_memory: Whether the memory stands in for a small model, which only a CPU can then skip.
         patience: The rounds before "auto" tries to train a drafter that is doing well.
         batch_size: The most prompts to decode at once, on each device of the data axis.
         prefill_chunk: The most prompt tokens read in one pass.
@@ -79,7 +78,6 @@ class DeviceDefaults(NamedTuple):
     )
     free_rows: int = 128
     int8_drafter: bool = False
-    joins_memory: bool = False
     patience: int = 64
     batch_size: int = 32
     prefill_chunk: int = 2048

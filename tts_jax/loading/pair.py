@@ -15,7 +15,6 @@ from tts_jax import verify
 from tts_jax.adapt.parameters import FullWeights
 from tts_jax.drafters.base import Drafter, Weights
 from tts_jax.drafters.memory import MemoryDrafter
-from tts_jax.drafters.model import ModelDrafter
 from tts_jax.errors import CheckpointError, Error, InputError, naming
 from tts_jax.loading import assembly, defaults, in_memory, memories
 from tts_jax.loading.checkpoint import Checkpoint
@@ -232,23 +231,8 @@ class Pair:
         saved = self._saved.manifest.trains if self._saved else None
         menu = assembly.menu_for(options, self.device, drafter, 1, self._rule)
         target = self.target.language_model
-        self.decoder = assembly.decoder_for(
-            options, menu, target, drafter, saved, self._rule, self._joins(drafter)
-        )
+        self.decoder = assembly.decoder_for(options, menu, target, drafter, saved, self._rule)
         self.int8_target, self.int8_drafter = options.quantize == "int8", self._wants_int8_drafter()
-
-    def _joins(self, drafter: Drafter) -> bool:
-        """By default it does where that has been seen to pay, unless the options fix how rounds go."""
-        options = self.options
-        if options.join_memory is not None:
-            return options.join_memory
-        is_fixed = options.drafts or options.draft_length or options.adapt != "auto"
-        keeps_its_rule = self.has_own_rule or isinstance(self._rule, verify.RuleWithMemory)
-        return (
-            self.device.joins_memory
-            and isinstance(drafter, ModelDrafter)
-            and not (is_fixed or keeps_its_rule)
-        )
 
     def _open_drafter(self, name: str, fetches: bool) -> Checkpoint | None:
         if self.objects.has_drafter:
