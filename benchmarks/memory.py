@@ -33,7 +33,7 @@ def measure(
     temperature: Annotated[float, typer.Option(min=0)] = 0,
     max_tokens: Positive = 128,
 ) -> Rows:
-    """One prompt at a time, prefill aside. Each arm keeps what it learns, and only near-ties part their texts."""
+    """One prompt at a time, prefill aside. Each arm keeps what it learns. Only near-ties part texts."""
     tables.require_known("arm", arm, ARMS)
     rule = "coupled" if temperature else "spectr-gbv"
     first = tts_jax.load(model, drafter="none", batch_size=1, verify=rule)

@@ -229,6 +229,7 @@ def test_ctrl_c_in_a_piped_chat_saves_the_adapter(target, drafter, tmp_path, mon
         (["hi", "--config", "prompts.jsonl"], "not valid TOML"),
         (["hi", "--config", "absent.toml"], "cannot read absent.toml"),
         (["hi", "--drafter", "other"], "other has another tokenizer"),
+        (["hi", "--drafter", "ngram", "--join-memory"], "name memory as the drafter"),
         (["hi", "--drafter", "ngram", "--adapt", "on"], "'ngram' has no weights to adapt"),
         (["hi", "--output", "typo.toml"], "exists already"),
         (["hi", "--save-adapter", "absent/adapter"], "absent is not a folder"),

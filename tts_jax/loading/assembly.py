@@ -93,6 +93,10 @@ def decoder_for(
 
 
 def _memoriser(options: EngineOptions, drafter: Drafter) -> Memoriser | None:
+    if options.join_memory and not isinstance(drafter, NeuralDrafter | MemoryDrafter | NoDrafter):
+        raise InputError(
+            "join_memory needs a drafter that runs a network; name memory as the drafter instead"
+        )
     if not isinstance(drafter, MemoryDrafter):
         return (
             Memoriser(options.adapt_scope)
