@@ -238,7 +238,7 @@ def test_ctrl_c_in_a_piped_chat_saves_the_adapter(target, drafter, tmp_path, mon
         (["--prompts", "many.txt", "--samples", 100_000], "limit of 1,000,000 answers"),
         (["hi", "--output", "same", "--save-adapter", "./same"], "need different names"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_bad_input_exits_with_2_before_any_weights_are_read(arguments, cause, generate, monkeypatch):
     Path("typo.toml").write_text("temprature = 1")
