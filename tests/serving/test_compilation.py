@@ -108,6 +108,7 @@ SETTINGS = {"top_k": [0, 5, 50, 999], "top_p": [1, 0.8], "min_p": [0, 0.1], "rep
             for each in (
                 {},
                 {"adapt": "on"},
+                {"drafter": "memory", "mesh": "data=8", "batch_size": 8},
                 {"adapt_scope": "request"},
                 {"mesh": "data=8", "batch_size": 16, "adapt": "off"},
             )

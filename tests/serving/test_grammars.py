@@ -60,7 +60,13 @@ def test_samples_have_the_distribution_of_constrained_plain_decoding(engine):
 @pytest.mark.full
 @pytest.mark.parametrize(
     "options",
-    [{"drafter": "none"}, {"drafter": "ngram"}, {"adapt": "on", "stride": 1, **SHAPE}, {"verify": "gbv"}],
+    [
+        {"drafter": "none"},
+        {"drafter": "ngram"},
+        {"drafter": "memory"},
+        {"adapt": "on", "stride": 1, **SHAPE},
+        {"verify": "gbv"},
+    ],
     ids=str,
 )
 def test_so_they_do_with_any_drafter(options, target, drafter):
