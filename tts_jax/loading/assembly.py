@@ -97,12 +97,10 @@ def _memoriser(options: EngineOptions, drafter: Drafter) -> Memoriser | None:
         raise InputError(
             "join_memory needs a drafter that runs a network; name memory as the drafter instead"
         )
+    if options.join_memory and isinstance(drafter, NeuralDrafter):
+        return Memoriser(options.adapt_scope)
     if not isinstance(drafter, MemoryDrafter):
-        return (
-            Memoriser(options.adapt_scope)
-            if options.join_memory and isinstance(drafter, NeuralDrafter)
-            else None
-        )
+        return None
     if options.adapter and options.adapt_scope == "request":
         raise InputError("a saved memory is shared by all requests, so it cannot go with the scope 'request'")
     return Memoriser(options.adapt_scope, learns=options.adapt != "off")

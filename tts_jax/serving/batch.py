@@ -160,11 +160,11 @@ class Batch:
         is_forced = forced[np.asarray(seats.occupied)].min() > SPARE_NODES
         plan = Plan(Work(None)) if is_forced else self._plan()
         work, adapter = plan.work, self._adapter(plan.work.adapted)
-        most_tokens = work.most_tokens + int(forced.max())
         if work.shape:
-            most_tokens = work.most_tokens + (
-                guide.spare if guide else device.decoder.joins * spare_nodes(work.shape)
-            )
+            added = guide.spare if guide else device.decoder.joins * spare_nodes(work.shape)
+        else:
+            added = int(forced.max())
+        most_tokens = work.most_tokens + added
         for row in self.rows:
             if work.shape and row.unread:
                 self._catch_up(row, adapter)

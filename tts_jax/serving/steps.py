@@ -276,12 +276,10 @@ def _split(state: State) -> tuple[Pools, Rows]:
     own = state.adapter if state.adapter and state.adapter.parameters else None
     state = _map_caches(lambda cache: cache._replace(table=nothing, window_table=None), state)
     state = state._replace(keys=nothing, sampling=nothing)
-    tables, state = state.tables, state._replace(tables=None)
+    pools, rows = state._replace(adapter=None, tables=None), state._replace(adapter=own)
     return (
-        jax.tree.map(lambda x: x if _is_pool(x) else None, state._replace(adapter=None), is_leaf=_is_pool),
-        jax.tree.map(
-            lambda x: None if _is_pool(x) else x, state._replace(adapter=own), is_leaf=_is_pool
-        )._replace(tables=tables),
+        jax.tree.map(lambda x: x if _is_pool(x) else None, pools, is_leaf=_is_pool),
+        jax.tree.map(lambda x: None if _is_pool(x) else x, rows, is_leaf=_is_pool),
     )
 
 
